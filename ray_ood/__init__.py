@@ -1,0 +1,35 @@
+"""Search robust-training methods on Ray, and get the model that does best on the worst group.
+
+The names below are the whole public API. Everything else may change between releases.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ray_ood.errors import UserError
+
+if TYPE_CHECKING:
+    from ray_ood.commands.catalogue import catalogue as list  # noqa: F401
+    from ray_ood.commands.datasets import embed, prepare
+    from ray_ood.commands.search import has_gpus, train, tune
+
+__version__ = "0.1.0"
+# `list` is public too, but a star import of it would hide the built-in.
+__all__ = ["UserError", "embed", "has_gpus", "prepare", "train", "tune"]
+
+# Imported on first use: torch and Ray take seconds, and `ray-ood --help` needs neither.
+_HOMES = {
+    "prepare": "datasets.prepare",
+    "embed": "datasets.embed",
+    "train": "search.train",
+    "tune": "search.tune",
+    "has_gpus": "search.has_gpus",
+    "list": "catalogue.catalogue",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ray_ood' has no attribute '{name}'")
+    module, function = _HOMES[name].split(".")
+    return getattr(importlib.import_module(f"ray_ood.commands.{module}"), function)

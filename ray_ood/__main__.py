@@ -1,0 +1,3 @@
+from ray_ood.cli import main
+
+main()

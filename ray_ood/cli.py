@@ -1,0 +1,119 @@
+"""The `ray-ood` command. Each subcommand is a thin call into the function of the same name."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import ray_ood
+
+app = typer.Typer(
+    help="Find the model that does best on the worst group.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ExperimentArgument = Annotated[
+    str, typer.Argument(help="A YAML file, or the name of a bundled experiment.")
+]
+OverridesArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as search.trials=8."),
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ray-ood {ray_ood.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def prepare(
+    name: Annotated[str, typer.Argument(help="A benchmark; see `ray-ood list`.")],
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="The numbers of its recipe."),
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option(help="Its archive or folder. Default: download it.")
+    ] = None,
+    out: Annotated[str | None, typer.Option(help="Default: data/NAME.")] = None,
+) -> None:
+    """Write a benchmark as a prepared dataset, and print its groups."""
+    ray_ood.prepare(name, out=out, source=source, settings=settings)
+
+
+@app.command()
+def embed(
+    data: Annotated[str, typer.Argument(help="A prepared dataset of images or text.")],
+    backbone: Annotated[
+        str, typer.Option(help="timm/NAME, torchvision/NAME, or a transformers model.")
+    ],
+    out: Annotated[str, typer.Option(help="The folder of the new dataset.")],
+    max_tokens: Annotated[int | None, typer.Option(help="Cut texts here. Default: 128.")] = None,
+) -> None:
+    """Turn a dataset into a frozen backbone's features."""
+    ray_ood.embed(data, backbone=backbone, out=out, max_tokens=max_tokens)
+
+
+@app.command()
+def train(
+    experiment: ExperimentArgument,
+    overrides: OverridesArgument = None,
+    method: Annotated[
+        str | None, typer.Option(help="A study or a method. Default: the experiment's first.")
+    ] = None,
+    out: Annotated[str | None, typer.Option(help="Default: runs/EXPERIMENT-METHOD.")] = None,
+) -> None:
+    """Train one configuration. A range takes its default."""
+    ray_ood.train(experiment, out=out, method=method, overrides=overrides)
+
+
+@app.command()
+def tune(
+    experiment: ExperimentArgument,
+    overrides: OverridesArgument = None,
+    method: Annotated[
+        list[str] | None,
+        typer.Option(help="A study or a method; may be repeated. Default: all the experiment's."),
+    ] = None,
+    out: Annotated[
+        str | None, typer.Option(help="A run to begin or continue. Default: runs/EXPERIMENT.")
+    ] = None,
+) -> None:
+    """Search each method's settings, and report the winners."""
+    ray_ood.tune(experiment, out=out, methods=method, overrides=overrides)
+
+
+@app.command(name="list")
+def catalogue() -> None:
+    """List the methods, benchmarks and bundled experiments."""
+    ray_ood.list()
+
+
+def main() -> None:
+    # Ending by an exception, not by the signal itself, lets Ray be shut down on the way out.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="ray-ood")
+    except ray_ood.UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        print(f"Error: {where}{error.strerror or error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Experiment files: their syntax, their sections and their ranges."""

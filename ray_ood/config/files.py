@@ -1,0 +1,116 @@
+"""Reads and writes experiment files, and applies `key=value` overrides to them."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ray_ood.errors import UserError, unknown
+from ray_ood.text import decode_text
+
+_PACKAGE = Path(__file__).parent.parent
+# The wheel carries the experiments inside the package; a checkout has them beside it.
+BUNDLED = next(
+    (path for path in [_PACKAGE / "search_spaces"] if path.is_dir()),
+    _PACKAGE.parent / "search_spaces",
+)
+# A dict of dotted keys, or `key=value` strings as on the command line.
+Overrides = Mapping[str, Any] | Iterable[str]
+# Their values are paths or names, whatever they look like.
+_TEXT_KEYS = ("data", "source", "model.name", "embed.backbone")
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != "tag:yaml.org,2002:merge":
+                if key.value in seen:
+                    problem = f"the key '{key.value}' is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+                key.tag = "tag:yaml.org,2002:str"  # A study may be called `no` or `2024`.
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+# YAML 1.1 takes 1e-4 for text unless it has a dot and a signed exponent.
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver(
+        "tag:yaml.org,2002:float",
+        re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+        list("-+.0123456789"),
+    )
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        tabs = "indent with spaces, not tabs" if "'\\t'" in str(error.problem) else error.problem
+        raise UserError(f"{origin}{line} is not valid YAML: {tabs}.") from error
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise UserError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from error
+
+
+def dump_yaml(document: Mapping[str, Any]) -> bytes:
+    text = yaml.dump(
+        dict(document), Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None
+    )
+    return text.encode()
+
+
+def bundled() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
+
+
+def read_experiment(name: str) -> dict[str, Any]:
+    """The document in a YAML file, or in the bundled experiment of that name."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        if name in bundled():
+            path = bundled()[name]
+        elif path.is_dir():
+            raise UserError(f"{name} is a folder. Name a YAML file, and set data={name} after it.")
+        elif path.suffix or len(path.parts) > 1:
+            raise UserError(f"The experiment file {name} does not exist. Check its path.")
+        else:
+            raise unknown("experiment", name, bundled())
+    document = parse_yaml(decode_text(path.read_bytes(), path), str(path))
+    if not isinstance(document, dict):
+        raise UserError(f"{path} must hold keys and values, starting with `data: ...`.")
+    return document
+
+
+def parse_overrides(overrides: Overrides | None) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return dict(overrides)
+    parsed = {}
+    for item in [overrides] if isinstance(overrides, str) else overrides or ():
+        key, equals, text = (part.strip() for part in item.partition("="))
+        if not key or not equals:
+            raise UserError(f"'{item}' is not an override. Write key=value, as in search.trials=8.")
+        parsed[key] = text if key in _TEXT_KEYS else parse_yaml(text, f"The value of '{key}'")
+    return parsed
+
+
+def merge_section(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """`over` on top of `base`. Steps and epochs say the same thing, so each replaces the other."""
+    length = ("steps", "epochs")
+    replaced = length if any(over.get(key) for key in length) else ()
+    return {key: value for key, value in base.items() if key not in replaced} | dict(over)
+
+
+def with_override(document: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
+    head, _, rest = key.partition(".")
+    if not rest:
+        return merge_section(document, {head: value})
+    inner = document.get(head)
+    return {**document, head: with_override(inner if isinstance(inner, dict) else {}, rest, value)}

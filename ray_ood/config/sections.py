@@ -1,0 +1,91 @@
+"""The sections of an experiment file. docs/experiments.md describes every key."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from ray_ood.config.settings import Settings, setting
+
+HEADS = ("linear", "mlp")
+OWN_MODELS = (*HEADS, "cnn")
+Precision = Literal["auto", "float32", "float64", "bfloat16"]
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class ModelSettings(Settings):
+    name: str = "linear"
+    view: str | None = None
+    standardize: bool = True
+    width: PositiveInt = 64
+    depth: PositiveInt = 1
+    pretrained: bool = True
+    image_size: int | None = setting(None, ge=16)
+    max_tokens: int | None = setting(None, ge=4)
+
+    @property
+    def is_backbone(self) -> bool:
+        return self.name not in OWN_MODELS
+
+
+class OptimizerSettings(Settings):
+    name: Literal["sgd", "adam", "adamw"] = "adam"
+    lr: float = setting(1e-3, {"loguniform": [1e-4, 1e-2]}, gt=0)
+    weight_decay: float = setting(0.0, ge=0)
+    momentum: float = setting(0.9, ge=0, lt=1)
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+
+
+class TrainingSettings(Settings):
+    steps: PositiveInt | None = None
+    epochs: float | None = setting(None, gt=0)
+    batch_size: PositiveInt | Literal["full"] = 128
+    micro_batch: PositiveInt | None = None
+    seed: Seed = 0
+    evaluations: PositiveInt = 20
+    precision: Precision = "auto"
+    augment: bool = False
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+        return self
+
+    def rows_per_batch(self, rows: int) -> int:
+        return rows if self.batch_size == "full" else self.batch_size
+
+    def total_steps(self, rows: int) -> int:
+        if self.epochs:
+            return max(1, round(self.epochs * rows / self.rows_per_batch(rows)))
+        return self.steps or 1000
+
+
+class SearchSettings(Settings):
+    trials: PositiveInt = 32
+    select: str | None = None
+    seeds: int = setting(3, ge=0)
+    seed: Seed = 0
+    prune: bool = True
+    pack: bool = True
+
+
+class ResourceSettings(Settings):
+    workers: int = setting(0, ge=0)
+    cpus: float | None = setting(None, ge=0.01)
+    gpus: float | None = setting(None, ge=0)
+    max_concurrent: PositiveInt | None = None
+    wait_minutes: float = setting(20.0, gt=0)
+
+    @model_validator(mode="after")
+    def _shareable(self) -> Self:
+        for name, amount in (("cpus", self.cpus), ("gpus", self.gpus)):
+            if amount and amount > 1 and amount % 1:
+                raise ValueError(f"{name} above 1 must be a whole number")
+        if self.workers > 1 and self.gpus and self.gpus < 1:
+            raise ValueError("the workers of one trial cannot share a GPU; set gpus to 1")
+        return self
+
+
+class EmbedSettings(Settings):
+    backbone: str
+    max_tokens: int | None = setting(None, ge=4)

@@ -1,0 +1,72 @@
+"""Typed settings, each with its default beside its default range."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+
+from ray_ood.errors import UserError, unknown
+
+
+def setting(default: Any, search: dict[str, Any] | None = None, **limits: Any) -> Any:
+    """A field whose `search` range, written as in an experiment file, applies unless overridden."""
+    return Field(default, json_schema_extra={"search": search} if search else None, **limits)
+
+
+class Settings(BaseModel):
+    """A section of an experiment. A keyword such as `lambda` is declared as `lambda_`."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        alias_generator=lambda name: name.removesuffix("_"),
+        serialize_by_alias=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_switch_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        field = cls.model_fields[info.field_name or ""]
+        if isinstance(value, bool) and "bool" not in str(field.annotation):
+            raise ValueError("it is not a true-or-false setting")
+        return value
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @classmethod
+    def default_ranges(cls) -> dict[str, Any]:
+        return {
+            field.alias or name: field.json_schema_extra["search"]
+            for name, field in cls.model_fields.items()
+            if isinstance(field.json_schema_extra, dict)
+        }
+
+    @classmethod
+    def parse(cls, values: object, where: str) -> Self:
+        """Validate `values`, which stand at the dotted key `where`, with one plain message."""
+        prefix = f"{where}." if where else ""
+        if not isinstance(values, Mapping):
+            raise UserError(f"'{where}' must hold keys and values, not {values!r}.")
+        for key in values:
+            if key not in cls.names():
+                raise unknown("key", key, cls.names(), where)
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            causes = [e["msg"] for e in error.errors() if e["loc"][:1] == first["loc"][:1]]
+            cause = ", or ".join(
+                dict.fromkeys(
+                    text.removeprefix("Value error, ").replace("Input should", "it should")
+                    for text in causes
+                )
+            )
+            if not first["loc"]:
+                raise UserError(f"In '{where}': {cause}.") from error
+            key = f"{prefix}{first['loc'][0]}"
+            if first["type"] == "missing":
+                raise UserError(f"The key '{key}' is missing. Add it.") from error
+            raise UserError(f"'{key}' cannot be {first['input']!r}: {cause}.") from error

@@ -1,0 +1,1 @@
+"""Prepared datasets: the shard format, the sampling plan, the Ray Data stream, embedding."""

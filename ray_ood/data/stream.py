@@ -1,0 +1,76 @@
+"""Turns blocks of planned row ids into inputs, with Ray Data."""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray.data
+from ray.data.block import BlockMetadata
+from ray.data.datasource import Datasource, ReadTask
+
+from ray_ood.data.arrays import from_arrow, to_arrow
+from ray_ood.data.dataset import Dataset
+from ray_ood.data.feed import Blocks, read_here
+
+
+def _read(dataset: Dataset, blocks: Blocks, indices: range) -> Iterator[pa.Table]:
+    for index in indices:
+        inputs = dataset.inputs(*blocks[index])
+        yield pa.table({"block": np.full(len(inputs), index), "inputs": to_arrow(inputs)})
+
+
+def _read_shared(shared: "ray.ObjectRef[Any]", indices: range) -> Iterator[pa.Table]:
+    return _read(*ray.get(shared), indices)
+
+
+class _PlannedRows(Datasource):
+    """One read task for each block, or for each few where a long run has very many."""
+
+    MOST_TASKS = 20_000
+
+    def __init__(self, dataset: Dataset, blocks: Blocks) -> None:
+        super().__init__()
+        self.count = len(blocks)
+        self.shared = ray.put((dataset, blocks))
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *args: Any, **kwargs: Any) -> list[ReadTask]:
+        size = -(-self.count // self.MOST_TASKS)
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [
+            ReadTask(partial(_read_shared, self.shared, range(self.count)[i : i + size]), unknown)
+            for i in range(0, self.count, size)
+        ]
+
+
+def planned_rows(dataset: Dataset, blocks: Blocks, readers: int) -> ray.data.Dataset:
+    """A Ray Dataset of the rows in `blocks`, in order, with the columns `block` and `inputs`."""
+    context = ray.data.DataContext.get_current().copy()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    source = _PlannedRows(dataset, blocks)
+    with ray.data.DataContext.current(context):
+        # Readers reserve no CPU: trainers may hold every core, and would wait for them for ever.
+        return ray.data.read_datasource(
+            source,
+            num_cpus=0,
+            compute=ray.data.TaskPoolStrategy(size=readers),
+            override_num_blocks=min(source.count, source.MOST_TASKS),
+        )
+
+
+def read_streamed(dataset: Dataset, blocks: Blocks, readers: int = 1) -> Iterator[np.ndarray]:
+    """Yield the inputs of all the blocks, in order and in pieces of any size."""
+    if len(blocks) <= 1:
+        yield from read_here(dataset, blocks)
+        return
+    rows = planned_rows(dataset, blocks, readers)
+    for table in rows.iter_batches(batch_size=None, batch_format="pyarrow"):
+        yield from_arrow(table["inputs"], dataset.shape)

@@ -1,0 +1,154 @@
+"""Writes a source's rows as parquet shards: all of them, or nothing."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ray_ood.data.arrays import to_arrow
+from ray_ood.data.dataset import Dataset
+from ray_ood.data.manifest import (
+    FORMAT,
+    LABEL_COLUMNS,
+    MANIFEST,
+    Description,
+    Manifest,
+    Shard,
+    Split,
+)
+from ray_ood.errors import UserError
+from ray_ood.storage import Folder
+
+SHARD_BYTES = 64 << 20
+_STORED_TYPES = {"features": np.float32, "pixels": np.uint8}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Consecutive rows of one split. An attribute or environment of -1 is unknown."""
+
+    split: str
+    name: Sequence[str]
+    inputs: Mapping[str, Any]
+    label: np.ndarray
+    attribute: np.ndarray | None = None
+    environment: np.ndarray | None = None
+    entity: Sequence[str | None] | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    description: Description
+    rows: Iterable[Rows]
+
+
+class _SplitWriter:
+    def __init__(self, folder: Folder, split: str, description: Description, limit: int) -> None:
+        self.folder, self.split, self.limit = folder, split, limit
+        self.kind = description.inputs.kind
+        self.pending: list[pa.Table] = []
+        self.shards: list[Shard] = []
+        self.count = 0
+        self.known = dict.fromkeys(LABEL_COLUMNS, 0)
+        # One digest for each column, so that none depends on how the rows were chunked.
+        self.digests: dict[str, Any] = {}
+
+    def add(self, rows: Rows) -> None:
+        size = len(rows.name)
+        columns = {
+            "row_id": pa.array(np.arange(self.count, self.count + size)),
+            "name": pa.array(rows.name, pa.string()),
+            "entity": pa.array(rows.entity or [None] * size, pa.string()),
+        }
+        for name in LABEL_COLUMNS:
+            given = getattr(rows, name)
+            codes = np.full(size, -1, np.int32) if given is None else given.astype(np.int32)
+            columns[name] = pa.array(codes, mask=codes < 0)
+            self.known[name] += int((codes >= 0).sum())
+            self._digest(name).update(codes.tobytes())
+        for name, values in rows.inputs.items():
+            columns[name] = self._inputs(name, values)
+        self.pending.append(pa.table(columns))
+        self.count += size
+        if sum(table.nbytes for table in self.pending) >= self.limit:
+            self._flush()
+
+    def _digest(self, column: str) -> Any:
+        return self.digests.setdefault(column, hashlib.sha256())
+
+    def _inputs(self, column: str, values: Any) -> pa.Array:
+        digest = self._digest(column)
+        if self.kind in _STORED_TYPES:
+            array = np.ascontiguousarray(values, _STORED_TYPES[self.kind])
+            digest.update(array.tobytes())
+            return to_arrow(array)
+        for value in values:
+            content = value.encode() if isinstance(value, str) else value
+            digest.update(len(content).to_bytes(8, "little") + content)
+        return pa.array(values, pa.large_string() if self.kind == "text" else pa.large_binary())
+
+    def _flush(self) -> None:
+        if not self.pending:
+            return
+        table = pa.concat_tables(self.pending)
+        self.pending = []
+        step = max(1, -(-table.num_rows // max(1, table.nbytes // self.limit)))
+        for start in range(0, table.num_rows, step):
+            part = table.slice(start, step)
+            file = f"{self.split}/part-{len(self.shards):05d}.parquet"
+            self.folder.write_table(file, FORMAT, part, use_dictionary=False)
+            self.shards.append(Shard(file=file, rows=part.num_rows))
+
+    def hash(self, labels: bool) -> str:
+        names = sorted(name for name in self.digests if (name in LABEL_COLUMNS) == labels)
+        return hashlib.sha256(b"".join(self.digests[name].digest() for name in names)).hexdigest()
+
+    def close(self) -> Split:
+        self._flush()
+        return Split(shards=self.shards, inputs_sha256=self.hash(labels=False), known=self.known)
+
+
+def check_target(out: Folder) -> None:
+    if out.names() and not out.has(MANIFEST):
+        raise UserError(f"{out} already holds other files. Choose a new or empty folder.")
+
+
+def write_dataset(source: Source, out: Folder, shard_bytes: int = SHARD_BYTES) -> Dataset:
+    """Write `source` to `out`, which may hold the same dataset already but nothing else."""
+    check_target(out)
+    with out.staging() as staged:
+        writers: dict[str, _SplitWriter] = {}
+        for rows in source.rows:
+            if len(rows.name) == 0:
+                continue
+            if rows.split not in writers:
+                writers[rows.split] = _SplitWriter(
+                    staged, rows.split, source.description, shard_bytes
+                )
+            writers[rows.split].add(rows)
+        manifest = _manifest(source.description, writers)
+        staged.write_json(MANIFEST, FORMAT, manifest.model_dump(mode="json"))
+        if not out.has(MANIFEST):
+            out.publish(staged, last=MANIFEST)
+    dataset = Dataset.open(out)
+    if dataset.manifest.fingerprint != manifest.fingerprint:
+        raise UserError(f"{out} already holds a different dataset. Delete it, or choose another.")
+    return dataset
+
+
+def _manifest(description: Description, writers: dict[str, _SplitWriter]) -> Manifest:
+    usual = ("train", "validation", "test")
+    if missing := [split for split in usual if split not in writers]:
+        raise UserError(
+            f"The {' and '.join(missing)} split of {description.name} has no rows. "
+            "A dataset needs train, validation and test rows."
+        )
+    order = [*usual, *(split for split in writers if split not in usual)]
+    splits = {split: writers[split].close() for split in order}
+    digest = hashlib.sha256(description.model_dump_json(exclude={"origin", "notes"}).encode())
+    for split in order:
+        digest.update(f"{split}{splits[split].inputs_sha256}{writers[split].hash(True)}".encode())
+    return Manifest(**dict(description), splits=splits, fingerprint=digest.hexdigest())

@@ -1,0 +1,28 @@
+"""Sources of rows: one file for each benchmark."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ray_ood.data.writer import Source
+from ray_ood.datasets.base import Benchmark
+from ray_ood.datasets.digits import DIGITS
+from ray_ood.datasets.waterbirds import WATERBIRDS
+from ray_ood.errors import UserError, unknown
+from ray_ood.storage import Location
+
+BENCHMARKS: dict[str, Benchmark] = {
+    "digits": DIGITS,
+    "waterbirds": WATERBIRDS,
+}
+
+
+def read_benchmark(name: str, source: Location | None, settings: Mapping[str, Any]) -> Source:
+    """A benchmark's rows. They are read as they are written, so this call itself is quick."""
+    if name not in BENCHMARKS:
+        raise unknown("benchmark", name, BENCHMARKS)
+    benchmark = BENCHMARKS[name]
+    if source is not None and not benchmark.takes_source:
+        raise UserError(f"{name} is made from scratch, and reads no source. Leave the source out.")
+    recipe = benchmark.recipe.parse(settings, "")
+    return benchmark.read(recipe, None if source is None else Path(source).expanduser())

@@ -1,0 +1,1 @@
+"""Group metrics, and the rules that select a model by them. No Ray here."""

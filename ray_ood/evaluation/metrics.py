@@ -1,0 +1,129 @@
+"""Accuracy by group, class and environment, and conditional spurious variation (CSV)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ray_ood.labels import Labels
+
+Metrics = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Cells:
+    """The non-empty cells of a partition of rows: their codes, sizes and mean of some value."""
+
+    codes: np.ndarray
+    sizes: np.ndarray
+    means: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, cell: np.ndarray) -> "Cells":
+        """`values` is [..., rows]. Rows in cell -1 are left out."""
+        known = np.flatnonzero(cell >= 0)
+        codes, sizes = np.unique(cell[known], return_counts=True)
+        ordered = values[..., known[np.argsort(cell[known], kind="stable")]]
+        sums = np.add.reduceat(ordered, np.cumsum(sizes) - sizes, axis=-1, dtype=np.float64)
+        return cls(codes, sizes, sums / sizes)
+
+
+def _losses_and_predictions(logits: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    # Classes go first: NumPy reduces slowly along a short last axis.
+    by_class = np.ascontiguousarray(np.moveaxis(logits, -1, 0))
+    top = by_class.max(0)
+    prediction = np.zeros(top.shape, np.int64)
+    for index in range(len(by_class) - 1, 0, -1):
+        prediction[by_class[index] == top] = index
+    prediction[by_class[0] == top] = 0
+    true = np.take_along_axis(by_class, np.broadcast_to(label, (1, *top.shape)), 0)[0]
+    return np.log(np.exp(by_class - top).sum(0)) + top - true, prediction
+
+
+def conditional_spurious_variation(losses: np.ndarray, labels: Labels) -> np.ndarray:
+    """Yi et al., eq. 7: the sum over classes of p_k (max_z L[k,z] - min_z L[k,z])."""
+    groups = Cells.of(losses, labels.group)
+    shares = labels.class_counts() / len(labels)
+    classes = groups.codes // len(labels.attributes)
+    return np.asarray(
+        sum(shares[k] * np.ptp(groups.means[..., classes == k], axis=-1) for k in set(classes))
+    )
+
+
+class Scores:
+    """Scores logits of shape [..., rows, classes]; each summary has the leading shape.
+
+    `train_groups` holds the training rows of each group, and gives `train_weighted`.
+    """
+
+    def __init__(
+        self, logits: np.ndarray, labels: Labels, train_groups: np.ndarray | None = None
+    ) -> None:
+        self.labels = labels
+        with np.errstate(invalid="ignore", over="ignore"):
+            losses, self.prediction = _losses_and_predictions(logits, labels.label)
+            correct = self.prediction == labels.label
+            self.classes = Cells.of(correct, labels.label)
+            self.summary: dict[str, np.ndarray] = {
+                "accuracy": correct.mean(-1),
+                "worst_class": self.classes.means.min(-1),
+                "class_mean": self.classes.means.mean(-1),
+                "loss": losses.mean(-1, dtype=np.float64),
+            }
+            self.groups = self.environments = None
+            if labels.attribute is not None:
+                self.groups = Cells.of(correct, labels.group)
+                self.summary["worst_group"] = self.groups.means.min(-1)
+                self.summary["group_mean"] = self.groups.means.mean(-1)
+                self.summary["csv"] = conditional_spurious_variation(losses, labels)
+                if train_groups is not None:
+                    weights = train_groups.ravel()[self.groups.codes]
+                    if weights.any():
+                        self.summary["train_weighted"] = self.groups.means @ weights / weights.sum()
+            if labels.environment is not None:
+                self.environments = Cells.of(correct, labels.environment)
+                self.summary["worst_environment"] = self.environments.means.min(-1)
+                self.summary["environment_mean"] = self.environments.means.mean(-1)
+
+    def metrics(self) -> Metrics:
+        """One model's METRICS. With no attributes, each class stands as a group."""
+        labels = self.labels
+        metrics: Metrics = dict.fromkeys(["worst_group", "group_mean", "train_weighted", "csv"])
+        metrics |= {name: float(value) for name, value in self.summary.items()}
+        metrics["one_class"] = bool((self.prediction == self.prediction[0]).all())
+        if self.groups is None:
+            names = [{"label": labels.classes[k], "attribute": None} for k in self.classes.codes]
+        else:
+            pairs = [divmod(code, len(labels.attributes)) for code in self.groups.codes]
+            names = [
+                {"label": labels.classes[k], "attribute": labels.attributes[z]} for k, z in pairs
+            ]
+        metrics["groups"] = _listed(names, self.groups or self.classes)
+        if self.environments is not None:
+            names = [{"environment": labels.environments[e]} for e in self.environments.codes]
+            metrics["environments"] = _listed(names, self.environments)
+        return metrics
+
+
+def _listed(names: Sequence[dict[str, Any]], cells: Cells) -> list[dict[str, Any]]:
+    return [
+        {**name, "n": int(size), "accuracy": float(mean)}
+        for name, size, mean in zip(names, cells.sizes, cells.means, strict=True)
+    ]
+
+
+def average(runs: Sequence[Metrics]) -> Metrics:
+    """The mean of each figure over seeds; `std` holds their spread, if there are two or more."""
+    mean = dict(runs[0])
+    figures = [name for name, value in mean.items() if isinstance(value, float)]
+    mean |= {name: float(np.mean([run[name] for run in runs])) for name in figures}
+    mean["one_class"] = any(run["one_class"] for run in runs)
+    for key in mean.keys() & {"groups", "environments"}:
+        mean[key] = [
+            cells[0] | {"accuracy": float(np.mean([cell["accuracy"] for cell in cells]))}
+            for cells in zip(*(run[key] for run in runs), strict=True)
+        ]
+    if len(runs) > 1:
+        mean["std"] = {name: float(np.std([run[name] for run in runs], ddof=1)) for name in figures}
+    return mean

@@ -1,0 +1,23 @@
+"""What this process computes on. The hardware is detected, never assumed."""
+
+import torch
+
+from ray_ood.config.sections import Precision
+
+
+def pick_device(gpus: float) -> torch.device:
+    """Ray shows a task only the GPUs that it was given, so the first one is its own."""
+    return torch.device("cuda" if gpus > 0 else "cpu")
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether bfloat16 is native here. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    enabled = precision == "bfloat16" or (precision == "auto" and has_bfloat16(device))
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)

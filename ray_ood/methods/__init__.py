@@ -1,0 +1,14 @@
+"""Robust-training methods, one to a file. They use torch, and know nothing of Ray or ranks."""
+
+from ray_ood.methods.base import Method
+from ray_ood.methods.erm import ERM, ClassBalancedERM, GroupBalancedERM
+from ray_ood.methods.rcsv import RCSV
+from ray_ood.methods.rcsv_u import RCSVU
+
+METHODS: dict[str, type[Method]] = {
+    "erm": ERM,
+    "ermrs_y": ClassBalancedERM,
+    "ermrs_yz": GroupBalancedERM,
+    "rcsv": RCSV,
+    "rcsv_u": RCSVU,
+}

@@ -1,0 +1,119 @@
+"""A method is a sequence of stages, most often one. A stage is a loss with state."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ray_ood.config.sections import OptimizerSettings
+from ray_ood.config.settings import Settings
+from ray_ood.labels import Labels, SamplerName
+from ray_ood.methods.step import RowFunction, Step
+from ray_ood.models.classifier import Classifier
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a method knows before it starts. `labels` are the training rows', as it may see them."""
+
+    labels: Labels
+    # The length of the vectors that the model's encoder gives its head.
+    width: int
+    # False where the encoder has no parameters, and so always gives the same vectors.
+    encoder_learns: bool
+    steps: int
+    seed: int
+    # () for one trial, or (members,) for a pack.
+    pack: tuple[int, ...] = ()
+
+
+class Whole(Protocol):
+    """Lets a method read a whole split between stages."""
+
+    @property
+    def model(self) -> Classifier: ...
+
+    def map(self, function: RowFunction, split: str = "train") -> Tensor:
+        """`function` on every row in order, without gradients or dropout."""
+
+
+@dataclass(frozen=True)
+class Move:
+    """Parameters to optimise. None stands for the classifier, and the experiment's optimiser."""
+
+    module: nn.Module | None = None
+    optimizer: OptimizerSettings | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Some steps of one loss.
+
+    Each step draws one batch for each of `samples`. `steps` and `batch_size` default to the
+    experiment's. `begin` runs once before the first step, and not again on resuming.
+    """
+
+    loss: Callable[[Step], Tensor]
+    samples: Mapping[str, SamplerName]
+    name: str = "train"
+    split: str = "train"
+    steps: int | None = None
+    batch_size: int | None = None
+    moves: Sequence[Move] = (Move(),)
+    begin: Callable[[Whole], None] | None = None
+    # False where the loss reads only what the method has kept by row id.
+    reads_inputs: bool = True
+    # Whether this stage's weights are scored on validation, and so can be chosen.
+    selects: bool = True
+    # Early stopping spares a trial up to this step, before which its penalty is not at work.
+    onset: int = 0
+    # Where this is set, the stage moves only modules of the method, and depends on nothing but
+    # the data, the model, the seed and these values. Trials that agree on them train it once.
+    shared_by: Mapping[str, Any] | None = None
+
+
+class Method(nn.Module):
+    """All state lives in buffers and submodules, which is what a checkpoint holds.
+
+    Losses are written over leading dimensions, so that one call serves a pack of trials: the
+    settings in `PACKED` become buffers of shape `task.pack`, and so must the method's own state.
+    """
+
+    class Config(Settings):
+        """The method's settings, each with its default and its default range."""
+
+    # The settings in which the members of a pack may differ. None: the method does not pack.
+    PACKED: ClassVar[tuple[str, ...] | None] = None
+
+    config: Any
+
+    def __init__(self, configs: Sequence[Settings], task: Task) -> None:
+        super().__init__()
+        self.config, self.task = configs[0], task
+        self.member_buffers: list[str] = []
+        for name in self.PACKED or ():
+            values = torch.tensor([getattr(c, name) for c in configs], dtype=torch.float64)
+            self.register_member_buffer(name, values.reshape(task.pack))
+
+    def register_member_buffer(self, name: str, value: Tensor) -> None:
+        """Keep a tensor whose leading dimensions are `task.pack`."""
+        self.register_buffer(name, value)
+        self.member_buffers.append(name)
+
+    @classmethod
+    def needs(cls, config: Any) -> set[str]:
+        """The training labels that it reads, beside the class. It is handed no others."""
+        return {"attribute"} if "group_balanced" in dict(config).values() else set()
+
+    @classmethod
+    def check(cls, config: Any, labels: Labels) -> None:
+        """Raise a UserError if these settings cannot work on these training labels."""
+
+    def stages(self) -> Sequence[Stage]:
+        raise NotImplementedError
+
+    def findings(self, whole: Whole) -> dict[str, Tensor]:
+        """What the method inferred about each training row, to be saved with the model."""
+        return {}

@@ -1,0 +1,100 @@
+"""RCSV: Yi et al., "Breaking Correlation Shift via Conditional Invariant Regularizer"."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ray_ood.config.settings import Settings, setting
+from ray_ood.labels import SamplerName
+from ray_ood.methods.base import Method, Stage, Task
+from ray_ood.methods.step import Step, cell_means
+
+
+def spread_weights(average: Tensor, present: Tensor, rho: Tensor) -> Tensor:
+    """softmax(A / rho) - softmax(-A / rho) over the present entries of the last axis.
+
+    The paper's softmax over all pairs (z1, z2) of A[z1] - A[z2] factorises into these two.
+    """
+    scaled = average / rho
+    lowest = torch.finfo(scaled.dtype).min
+    high = scaled.masked_fill(~present, lowest).softmax(-1)
+    return high - (-scaled).masked_fill(~present, lowest).softmax(-1)
+
+
+class SpuriousVariation(Method):
+    """Risk plus lambda times a penalty on the spread of losses within each class."""
+
+    class Config(Settings):
+        lambda_: float = setting(0.1, {"loguniform": [0.01, 10]}, ge=0)
+        rho: float = setting(1e-4, {"loguniform": [1e-5, 1]}, gt=0)
+        gamma: float = setting(0.9, {"uniform": [0.1, 1]}, gt=0, le=1)
+        class_weights: Literal["train", "uniform"] = "train"
+        risk_sampler: SamplerName = "uniform"
+        sampler: SamplerName = "group_balanced"
+
+    PACKED = ("lambda_", "rho", "gamma")
+
+    lambda_: Tensor
+    rho: Tensor
+    gamma: Tensor
+    average: Tensor
+    seen: Tensor
+    class_shares: Tensor
+
+    def __init__(self, configs: Sequence[Settings], task: Task, tracked: int) -> None:
+        super().__init__(configs, task)
+        self.register_member_buffer("average", torch.zeros(*task.pack, tracked))
+        self.register_buffer("seen", torch.zeros(tracked, dtype=torch.bool))
+        counts = torch.from_numpy(task.labels.class_counts()).double()
+        weights = counts.sign() if self.config.class_weights == "uniform" else counts
+        self.register_buffer("class_shares", weights / weights.sum())
+
+    def stages(self) -> list[Stage]:
+        samples = {"risk": self.config.risk_sampler, "penalty": self.config.sampler}
+        return [Stage(self.loss, samples)]
+
+    def loss(self, step: Step) -> Tensor:
+        """Algorithm 2, line 13, with the current batch weighted in full."""
+        risk, penalty = step.losses().chunk(2, -1)
+        if self.config.class_weights == "uniform":
+            means, sizes = cell_means(risk, step.label[step.parts["risk"]], len(self.class_shares))
+            risk = means[..., sizes > 0]
+        return risk.mean(-1) + self.lambda_ * self.penalty(penalty, step)
+
+    def penalty(self, losses: Tensor, step: Step) -> Tensor:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def track(self, entries: Tensor, losses: Tensor) -> None:
+        """Line 10: A <- (1 - gamma) A + gamma L, where a first visit sets A."""
+        weight = torch.where(self.seen[entries], self.gamma.unsqueeze(-1), 1.0)
+        self.average[..., entries] = torch.lerp(self.average[..., entries], losses, weight)
+        self.seen[entries] = True
+
+
+class RCSV(SpuriousVariation):
+    """Penalises the gap between the groups' losses within each class (Algorithm 2)."""
+
+    def __init__(self, configs: Sequence[Settings], task: Task) -> None:
+        self.shape = (len(task.labels.classes), len(task.labels.attributes))
+        super().__init__(configs, task, self.shape[0] * self.shape[1])
+
+    @classmethod
+    def needs(cls, config: Any) -> set[str]:
+        return {"attribute"}
+
+    def penalty(self, losses: Tensor, step: Step) -> Tensor:
+        """The sum over k and z of p_k w[k,z] L[k,z]. A group absent from the batch sits out."""
+        label, attribute = (codes[step.parts["penalty"]] for codes in (step.label, step.attribute))
+        group = torch.where(attribute < 0, -1, label * self.shape[1] + attribute)
+        means, sizes = cell_means(losses, group, len(self.seen))
+        present = sizes.nonzero().flatten()
+        self.track(present, means[..., present])
+        weights = spread_weights(
+            self.average.unflatten(-1, self.shape),
+            (sizes > 0).view(self.shape),
+            self.rho[..., None, None],
+        )
+        return (means * (weights * self.class_shares.unsqueeze(-1)).flatten(-2)).sum(-1)

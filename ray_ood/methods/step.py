@@ -1,0 +1,94 @@
+"""One step, as a method sees it: the whole global batch, however many ranks share it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ray_ood.labels import Labels
+from ray_ood.models.classifier import Classifier
+
+
+@dataclass(frozen=True)
+class Share:
+    """Some rows of a batch: their inputs, their row ids, and their places in the batch."""
+
+    inputs: Any
+    rows: Tensor
+    slots: Tensor
+
+
+# Gives [..., rows, width] for a share. A row's output must depend on no other row.
+RowFunction = Callable[[Share], Tensor]
+
+
+@dataclass(frozen=True)
+class Step:
+    """The samples of a step lie end to end in one batch; `parts` says where each one is."""
+
+    index: int
+    model: Classifier
+    parts: Mapping[str, slice]
+    # Runs a function on every row of the batch, wherever the row is, and keeps the gradient.
+    map: Callable[[RowFunction], Tensor]
+    _rows: np.ndarray
+    _labels: Labels
+    _noise: Callable[[int, int], np.ndarray]
+    _device: torch.device
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
+
+    def _declared(self, name: str) -> Tensor:
+        codes = getattr(self._labels, name)
+        if codes is None:
+            raise LookupError(f"The method reads the {name}, which its `needs` does not declare.")
+        return self._tensor(codes[self._rows])
+
+    @cached_property
+    def rows(self) -> Tensor:
+        return self._tensor(self._rows)
+
+    @cached_property
+    def label(self) -> Tensor:
+        return self._declared("label")
+
+    @cached_property
+    def attribute(self) -> Tensor:
+        return self._declared("attribute")
+
+    @cached_property
+    def environment(self) -> Tensor:
+        return self._declared("environment")
+
+    def noise(self, width: int) -> Tensor:
+        """Standard normal draws [batch, width], fixed by seed, stage, step and slot."""
+        return self._tensor(self._noise(self.index, width))
+
+    def logits(self) -> Tensor:
+        """[..., batch, classes], in float32 at least, also under autocast."""
+        return self.map(lambda share: self.model(share.inputs))
+
+    def losses(self) -> Tensor:
+        """Each row's cross-entropy, [..., batch]."""
+        return cross_entropy(self.logits(), self.label)
+
+
+def cross_entropy(logits: Tensor, label: Tensor) -> Tensor:
+    """The loss of each row, for logits [..., rows, classes]."""
+    by_class = logits.mT.log_softmax(-2)
+    return -by_class.gather(-2, label.expand(*logits.shape[:-2], 1, -1)).squeeze(-2)
+
+
+def cell_means(values: Tensor, cell: Tensor, cells: int) -> tuple[Tensor, Tensor]:
+    """The mean of [..., rows] in each cell, 0 in an empty one, and the cells' sizes.
+
+    Rows in cell -1 are left out.
+    """
+    member = (cell.unsqueeze(-1) == torch.arange(cells, device=cell.device)).to(values.dtype)
+    sizes = member.sum(0)
+    return values @ (member / sizes.clamp_min(1)), sizes

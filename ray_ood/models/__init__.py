@@ -1,0 +1,1 @@
+"""Heads, pretrained backbones, and their saved form. No Ray here."""

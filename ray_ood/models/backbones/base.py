@@ -1,0 +1,87 @@
+"""What every backbone offers: named views of a batch, and enough to be built again."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ray_ood.errors import UserError, summary
+
+# A batch: a tensor of numbers, or an array of strings with one or two columns.
+BatchInputs = Tensor | np.ndarray
+
+
+class Backbone(nn.Module):
+    """Maps a batch to views, each one vector for each row. The first view is the default."""
+
+    def __init__(self, architecture: dict[str, Any], network: nn.Module | None = None) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.network: Any = self.build() if network is None else network
+
+    @classmethod
+    def named(cls, name: str, pretrained: bool) -> Self:
+        raise NotImplementedError
+
+    def build(self) -> nn.Module:
+        """The network of `self.architecture`, with random weights."""
+        raise NotImplementedError
+
+    def example(self) -> BatchInputs:
+        raise NotImplementedError
+
+    def widths(self) -> dict[str, int]:
+        """The length of each view's vectors."""
+        was_training = self.training
+        with torch.no_grad():
+            views = self.eval()(self.example())
+        self.train(was_training)
+        return {name: view.shape[-1] for name, view in views.items()}
+
+    def train(self, mode: bool = True) -> Self:
+        """Batch norm stays frozen: its statistics would depend on how a batch is shared out."""
+        super().train(mode)
+        for module in self.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.eval()
+        return self
+
+
+class ImageBackbone(Backbone):
+    """Takes uint8 images of any size. `architecture` holds their `size`, `mean` and `std`."""
+
+    def example(self) -> Tensor:
+        device = next(self.parameters()).device
+        return torch.zeros(1, 3, *self.architecture["size"], dtype=torch.uint8, device=device)
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        pixels = images.to(next(self.parameters()).dtype)
+        if (channels := pixels.shape[1]) == 1:
+            pixels = pixels.expand(-1, 3, -1, -1)
+        elif channels == 2:
+            pixels = nn.functional.pad(pixels, (0, 0, 0, 0, 0, 1))
+        size = tuple(self.architecture["size"])
+        if pixels.shape[2:] != size:
+            pixels = nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)
+        mean, std = (
+            pixels.new_tensor(self.architecture[key]).view(-1, 1, 1) * 255
+            for key in ("mean", "std")
+        )
+        return self.views(((pixels - mean) / std).contiguous(memory_format=torch.channels_last))
+
+    def views(self, pixels: Tensor) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+
+def token_views(tokens: Tensor, prefix: int) -> dict[str, Tensor]:
+    """The class token and the mean patch token, which follows `prefix` special tokens."""
+    return {"class_token": tokens[:, 0], "mean_patch": tokens[:, prefix:].mean(1)}
+
+
+def unavailable(name: str, error: Exception) -> UserError:
+    return UserError(
+        f"Cannot load the backbone '{name}' ({summary(error)}). Check the name and the network. "
+        "A backbone is timm/NAME, torchvision/NAME, a transformers model on the Hugging Face hub, "
+        "or a folder that holds one."
+    )

@@ -1,0 +1,35 @@
+"""Linear and multi-layer heads. One module holds a single head, or a pack of them."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+class Perceptron(nn.Module):
+    """Dense layers with ReLU between them, from rows [n, in] to logits [*pack, n, out].
+
+    The members of a pack start from the same weights, since they share a seed.
+    """
+
+    def __init__(self, widths: list[int], pack: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        for inputs, outputs in itertools.pairwise(widths):
+            bound = 1 / math.sqrt(inputs)
+            for parameters, shape in ((self.weights, (outputs, inputs)), (self.biases, (outputs,))):
+                first = torch.empty(shape).uniform_(-bound, bound)
+                parameters.append(nn.Parameter(first.expand(*pack, *shape).clone()))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        # Rows run along the last axis inside: the first layer of a whole pack is then one matrix
+        # product, and a softmax over a few classes vectorises.
+        hidden = rows.T
+        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            if layer == 0:
+                flat = torch.addmm(bias.reshape(-1, 1), weight.flatten(0, -2), hidden)
+                hidden = flat.unflatten(0, weight.shape[:-1])
+            else:
+                hidden = weight @ hidden.relu() + bias.unsqueeze(-1)
+        return hidden.mT

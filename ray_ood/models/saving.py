@@ -1,0 +1,70 @@
+"""A saved model: `model.safetensors` and `model.json`, which together need nothing else."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from ray_ood.config.sections import ModelSettings
+from ray_ood.data.manifest import Description, Inputs
+from ray_ood.errors import UserError
+from ray_ood.models.backbones import rebuild_backbone
+from ray_ood.models.classifier import Classifier
+from ray_ood.models.encoders import Pretrained
+from ray_ood.storage import Folder
+
+FORMAT = 1
+WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    classifier: Classifier
+    settings: ModelSettings
+    inputs: Inputs
+    classes: list[str]
+
+
+def pack_tensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    # Copies, since safetensors refuses tied weights and the channels-last layout.
+    plain = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
+    return safetensors.torch.save(plain, metadata)
+
+
+def save_model(
+    folder: Folder,
+    model: Classifier,
+    weights: Mapping[str, Tensor],
+    settings: ModelSettings,
+    data: Description,
+) -> None:
+    """Save `weights`, which fit a single classifier of the same kind as `model`."""
+    description: dict[str, Any] = {
+        "model": settings.model_dump(),
+        "inputs": data.inputs.model_dump(),
+        "classes": data.classes,
+        "data": {"name": data.name, "origin": data.origin},
+    }
+    if isinstance(model.encoder, Pretrained):
+        description["architecture"] = model.encoder.backbone.architecture
+    folder.write(WEIGHTS, pack_tensors(weights))
+    folder.write_json(DESCRIPTION, FORMAT, description)
+
+
+def load_model(folder: Folder) -> SavedModel:
+    if not (folder.has(DESCRIPTION) and folder.has(WEIGHTS)):
+        raise UserError(f"{folder} holds no saved model: it needs {DESCRIPTION} and {WEIGHTS}.")
+    description = folder.read_json(DESCRIPTION, FORMAT)
+    settings = ModelSettings.parse(description["model"], "model")
+    inputs = Inputs.model_validate(description["inputs"])
+    backbone = None
+    if settings.is_backbone:
+        backbone = rebuild_backbone(settings.name, inputs.kind, description["architecture"])
+    classifier = Classifier(settings, inputs, len(description["classes"]), backbone)
+    try:
+        classifier.load_state_dict(safetensors.torch.load(folder.read(WEIGHTS)), assign=True)
+    except (safetensors.SafetensorError, RuntimeError) as error:
+        raise UserError(f"{folder / WEIGHTS} is damaged, or belongs to another model.") from error
+    return SavedModel(classifier.eval(), settings, inputs, description["classes"])

@@ -1,0 +1,1 @@
+"""What a person reads: tables of groups, progress and results."""

@@ -1,0 +1,174 @@
+"""The tables that commands print."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.measure import Measurement
+from rich.table import Table
+
+from ray_ood.console import out
+from ray_ood.data.dataset import Dataset
+
+_MOST_GROUPS = 24
+_HEADLINES = {
+    "worst_group": "worst group",
+    "worst_environment": "worst environment",
+    "group_mean": "group mean",
+    "accuracy": "accuracy",
+    "train_weighted": "train-weighted",
+}
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{100 * value:.1f}"
+
+
+def new_table(words: Sequence[str], numbers: Sequence[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, caption_justify="left")
+    for header in words:
+        table.add_column(header, overflow="fold")
+    for header in numbers:
+        table.add_column(header, justify="right", overflow="fold")
+    return table
+
+
+def say(text: str = "") -> None:
+    out.print(text, soft_wrap=True)
+
+
+def show(title: str, table: Table) -> None:
+    say(f"\n{title}")
+    # A file has no width to fit, so its table is not squeezed into 80 columns.
+    natural = Measurement.get(out, out.options.update(max_width=10_000), table).maximum
+    if not out.is_terminal:
+        table.width = natural
+    out.print(table, crop=out.is_terminal)
+
+
+def print_groups(dataset: Dataset) -> None:
+    manifest = dataset.manifest
+    labels = [dataset.labels(split) for split in manifest.splits]
+    if 0 < len(manifest.classes) * len(manifest.attributes) <= _MOST_GROUPS:
+        table = new_table(["label", "attribute"], list(manifest.splits))
+        counts = [split.group_counts() for split in labels]
+        for k, label in enumerate(manifest.classes):
+            for z, attribute in enumerate(manifest.attributes):
+                table.add_row(label, attribute, *(f"{count[k, z]:,}" for count in counts))
+        table.add_row("all", "", *(f"{len(split):,}" for split in labels))
+    else:
+        table = new_table(["label"], list(manifest.splits))
+        for k, label in enumerate(manifest.classes):
+            table.add_row(label, *(f"{split.class_counts()[k]:,}" for split in labels))
+        table.add_row("all", *(f"{len(split):,}" for split in labels))
+    show(f"Rows of {manifest.name} in {dataset.folder}", table)
+    for text in manifest.notes:
+        say(text)
+
+
+def figure(metrics: Mapping[str, Any], name: str) -> str:
+    """A percentage, with its spread over seeds where there are several."""
+    spread = metrics.get("std", {}).get(name)
+    return percent(metrics.get(name)) + ("" if spread is None else f" ± {percent(spread)}")
+
+
+def print_results(results: Mapping[str, Any]) -> None:
+    won = {name: entry for name, entry in results["methods"].items() if entry["test"]}
+    if won:
+        _print_configurations(won)
+        _print_groups_accuracy(won)
+        _print_headlines(won)
+    remarks = [*results["data"]["notes"]]
+    for name, entry in results["methods"].items():
+        remarks += _remarks(name, entry)
+    if remarks:
+        say()
+    for remark in remarks:
+        say(remark)
+
+
+def _print_configurations(won: Mapping[str, Any]) -> None:
+    rule = next(iter(won.values()))["selection"]
+    table = new_table(["study", "settings"], ["trials", "step", "validation"])
+    for name, entry in won.items():
+        values = []
+        for key in entry["searched"]:
+            section, dot, setting = key.rpartition(".")
+            value = entry["config"][section][setting] if dot else entry["config"][key]
+            values.append(
+                f"{setting}={value:.3g}" if isinstance(value, float) else f"{setting}={value}"
+            )
+        score = percent(entry["saved"]["validation"][rule])
+        table.add_row(
+            name, " ".join(values) or "fixed", str(entry["trials"]), str(entry["step"]), score
+        )
+    show(f"Winners, chosen by {rule} on validation", table)
+
+
+def _basis(won: Mapping[str, Any]) -> str:
+    counts = {len(entry["seeds"]) for entry in won.values()}
+    if len(counts) > 1:
+        return "mean of each study's fresh seeds"
+    count = counts.pop()
+    return {0: "the saved model", 1: "one fresh seed"}.get(count, f"mean of {count} fresh seeds")
+
+
+def _print_groups_accuracy(won: Mapping[str, Any]) -> None:
+    groups = next(iter(won.values()))["test"]["groups"]
+    if len(groups) > _MOST_GROUPS:
+        return
+    names = [[group["label"], *filter(None, [group["attribute"]])] for group in groups]
+    cells = {name: [percent(g["accuracy"]) for g in e["test"]["groups"]] for name, e in won.items()}
+    if len(groups) <= max(4, len(won)):
+        headers = [
+            "\n".join([*name, f"n={g['n']:,}"]) for name, g in zip(names, groups, strict=True)
+        ]
+        table = new_table(["study"], headers)
+        for name, row in cells.items():
+            table.add_row(name, *row)
+    else:
+        table = new_table(["group"], ["n", *won])
+        for place, group in enumerate(groups):
+            row = [column[place] for column in cells.values()]
+            table.add_row(", ".join(names[place]), f"{group['n']:,}", *row)
+    show(f"Test accuracy by group (%), {_basis(won)}", table)
+
+
+def _print_headlines(won: Mapping[str, Any]) -> None:
+    test = next(iter(won.values()))["test"]
+    shown = {name: title for name, title in _HEADLINES.items() if test.get(name) is not None}
+    if len(test.get("environments", ())) < 2:
+        shown.pop("worst_environment", None)
+    if "worst_group" not in shown:
+        shown = {"worst_class": "worst class", **shown}
+    table = new_table(["study", "trained with"], list(shown.values()))
+    for name, entry in won.items():
+        labels = "+".join(entry["labels_used"]["train"][1:]) or "labels only"
+        table.add_row(name, labels, *(figure(entry["test"], key) for key in shown))
+    show(f"Test accuracy (%), {_basis(won)}", table)
+
+
+def _remarks(name: str, entry: Mapping[str, Any]) -> list[str]:
+    by_cause = defaultdict(list)
+    for failure in entry["failed"]:
+        by_cause[failure["cause"].partition(" by step")[0]].append(str(failure["trial"]))
+    remarks = [
+        f"{name}: {len(numbers)} of {entry['trials']} trials failed "
+        f"({', '.join(numbers[:5])}{', ...' if len(numbers) > 5 else ''}): {cause}"
+        for cause, numbers in by_cause.items()
+    ]
+    if not entry["test"]:
+        return [*remarks, f"{name} has no winner."]
+    remarks += [
+        f"{name}: the winner failed on seed {failure['seed']}, which its figures leave out: "
+        f"{failure['cause']}"
+        for failure in entry["failed_seeds"]
+    ]
+    if entry["failed_seeds"] and not entry["seeds"]:
+        remarks.append(f"{name}: its figures are those of the saved model alone.")
+    if any(
+        m[split]["one_class"] for m in (entry, entry["saved"]) for split in ("validation", "test")
+    ):
+        remarks.append(f"Warning: the winner of {name} predicts one class for every row.")
+    return remarks

@@ -1,0 +1,1 @@
+"""The one training loop, its checkpoint, and the TorchTrainer around it."""

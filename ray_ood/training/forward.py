@@ -1,0 +1,109 @@
+"""Runs a method's row functions on this rank's rows, and joins the ranks' outputs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ray_ood.config.sections import ModelSettings, Precision
+from ray_ood.data.feed import Feed, share
+from ray_ood.hardware import autocast
+from ray_ood.methods.step import RowFunction, Share
+from ray_ood.models.classifier import Classifier
+from ray_ood.models.frozen import to_device
+from ray_ood.training.team import Team
+
+
+def resolve_precision(precision: Precision, model: ModelSettings) -> Precision:
+    """Only backbones gain enough from bfloat16 to be given it unasked."""
+    return "float32" if precision == "auto" and not model.is_backbone else precision
+
+
+def _call(function: RowFunction, rows: Share, device: torch.device, precision: Precision) -> Tensor:
+    if precision in ("float32", "float64"):
+        return function(rows)
+    with autocast(device, precision):
+        return function(rows).float()
+
+
+class BatchForward:
+    """`Step.map` for one step.
+
+    With `micro_batch`, outputs are first found without a graph. Once the loss of the whole batch
+    has given their gradients, `replay` sends those through the model, a few rows at a time.
+    """
+
+    def __init__(
+        self, own: Share, slots: int, team: Team, precision: Precision, micro_batch: int | None
+    ) -> None:
+        self.own, self.slots, self.team, self.precision = own, slots, team, precision
+        self.micro_batch = micro_batch
+        self.deferred: list[tuple[RowFunction, Tensor, int]] = []
+
+    def __call__(self, function: RowFunction) -> Tensor:
+        if not self.micro_batch or len(self.own.rows) <= self.micro_batch:
+            output = _call(function, self.own, self.team.device, self.precision)
+        else:
+            seed = int(torch.randint(2**62, ()))
+            with torch.no_grad():
+                output = torch.cat(list(self._pieces(function, seed)), -2)
+            self.deferred.append((function, output.requires_grad_(), seed))
+        return self.team.gather(output, self.slots)
+
+    def _pieces(self, function: RowFunction, seed: int) -> Iterator[Tensor]:
+        assert self.micro_batch
+        torch.manual_seed(seed)  # Both passes must drop the same units.
+        for start in range(0, len(self.own.rows), self.micro_batch):
+            part = slice(start, start + self.micro_batch)
+            inputs = None if self.own.inputs is None else self.own.inputs[part]
+            piece = Share(inputs, self.own.rows[part], self.own.slots[part])
+            yield _call(function, piece, self.team.device, self.precision)
+
+    def replay(self) -> None:
+        for function, output, seed in self.deferred:
+            if output.grad is not None:
+                assert self.micro_batch
+                gradients = output.grad.split(self.micro_batch, -2)
+                for piece, gradient in zip(self._pieces(function, seed), gradients, strict=True):
+                    if piece.requires_grad:
+                        torch.autograd.backward(piece, gradient)
+
+
+@dataclass(frozen=True)
+class SplitForward:
+    """Runs a function over a whole split; every rank ends with the outputs of all rows."""
+
+    model: Classifier
+    feed: Feed
+    team: Team
+    precision: Precision
+    others: tuple[nn.Module, ...] = ()
+
+    def _batch_rows(self) -> int:
+        kind = self.feed.dataset.manifest.inputs.kind
+        if not any(True for _ in self.model.encoder.parameters()):
+            return min(self.feed.block_rows, 4096)
+        if self.team.device.type == "cuda":
+            return 128
+        return 8 if kind == "images" else 64
+
+    @torch.no_grad()
+    def map(self, function: RowFunction, split: str = "train") -> Tensor:
+        total, size, device = self.feed.dataset.rows(split), self._batch_rows(), self.team.device
+        rows = torch.from_numpy(share(total, self.team.rank, self.team.world)).to(device)
+        modes = [(module, module.training) for module in (self.model, *self.others)]
+        for module, _ in modes:
+            module.eval()
+        outputs = [
+            _call(function, Share(to_device(inputs, device), ids, ids), device, self.precision)
+            for inputs, ids in zip(self.feed.whole(split, size), rows.split(size), strict=True)
+        ]
+        for module, mode in modes:
+            module.train(mode)
+        joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -2)
+        return self.team.gather(joined, total)
+
+    def logits(self, split: str) -> np.ndarray:
+        return self.map(lambda rows: self.model(rows.inputs), split).cpu().numpy()

@@ -1,0 +1,103 @@
+"""The things that a step changes: a model, its method's state, and their optimisers."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ray_ood.data.dataset import Dataset
+from ray_ood.methods.base import Stage, Task
+from ray_ood.models.classifier import build_classifier
+from ray_ood.training.optimizers import PackOptimizer, SingleOptimizer
+from ray_ood.training.trial import Trial
+
+
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    start = f"{prefix}."
+    return {name[len(start) :]: t for name, t in tensors.items() if name.startswith(start)}
+
+
+class Learner:
+    """Holds one trial, or the trials of a pack along a leading dimension."""
+
+    def __init__(self, trials: Sequence[Trial], dataset: Dataset, device: torch.device) -> None:
+        first = trials[0]
+        self.trials, self.device = list(trials), device
+        self.packed = first.packs
+        pack = (len(trials),) if self.packed else ()
+        self.dtype = torch.float64 if first.training.precision == "float64" else torch.float32
+        self.model = build_classifier(first.model, dataset, first.training.seed, pack)
+        self.needs = first.method.needs(first.config)
+        labels = dataset.labels("train").keeping(self.needs)
+        task = Task(
+            labels,
+            width=self.model.encoder.width,
+            encoder_learns=any(True for _ in self.model.encoder.parameters()),
+            steps=first.training.total_steps(len(labels)),
+            seed=first.training.seed,
+            pack=pack,
+        )
+        self.method = first.method([trial.config for trial in trials], task)
+        self.model.to(device, self.dtype, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.method.to(device, self.dtype).train()
+        self.stage: Stage | None = None
+        self.optimizers: list[SingleOptimizer | PackOptimizer] = []
+
+    def begin(self, stage: Stage) -> None:
+        """Give the stage's parameters new optimisers."""
+        self.stage, self.optimizers = stage, []
+        for move in stage.moves:
+            module = self.model if move.module is None else move.module
+            parameters = [p for p in module.parameters() if p.requires_grad]
+            members = [move.optimizer or trial.optimizer for trial in self.trials]
+            self.optimizers.append(
+                PackOptimizer(parameters, members)
+                if self.packed
+                else SingleOptimizer(parameters, members[0])
+            )
+
+    def moving(self) -> list[Tensor]:
+        return [parameter for optimizer in self.optimizers for parameter in optimizer.parameters]
+
+    def weights(self, member: int) -> dict[str, Tensor]:
+        """A copy of one member's weights, as a single classifier would hold them."""
+        return {
+            name: (tensor[member] if self._per_member(name) else tensor).to("cpu", copy=True)
+            for name, tensor in self.model.state_dict().items()
+        }
+
+    def _per_member(self, name: str) -> bool:
+        return self.packed and name.startswith("head.")
+
+    def keep(self, members: Sequence[int]) -> None:
+        """Narrow a pack to some of its members, so that the others cost nothing more."""
+        assert self.stage is not None
+        index = torch.tensor(members, device=self.device)
+        states = [optimizer.state() for optimizer in self.optimizers]
+        self.trials = [self.trials[member] for member in members]
+        for parameters in (self.model.head.weights, self.model.head.biases):
+            for layer, parameter in enumerate(parameters):
+                parameters[layer] = nn.Parameter(parameter.detach()[index])
+        for name in self.method.member_buffers:
+            setattr(self.method, name, getattr(self.method, name)[index])
+        self.begin(self.stage)
+        for optimizer, state in zip(self.optimizers, states, strict=True):
+            optimizer.load({name: tensor[index] for name, tensor in state.items()})
+
+    def state(self) -> dict[str, Tensor]:
+        tensors = prefixed("model", self.model.state_dict())
+        tensors |= prefixed("method", self.method.state_dict())
+        for index, optimizer in enumerate(self.optimizers):
+            tensors |= prefixed(f"optimizer.{index}", optimizer.state())
+        return tensors
+
+    def load(self, tensors: Mapping[str, Tensor], stage: Stage) -> None:
+        self.model.load_state_dict(under("model", tensors))
+        self.method.load_state_dict(under("method", tensors))
+        self.begin(stage)
+        for index, optimizer in enumerate(self.optimizers):
+            optimizer.load(under(f"optimizer.{index}", tensors))

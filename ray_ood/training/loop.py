@@ -1,0 +1,180 @@
+"""The one training loop. It never asks which method it runs, nor whether Ray is there."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ray_ood.data.dataset import Dataset
+from ray_ood.data.feed import Feed, Reader, read_here, share
+from ray_ood.data.sampling import Plan
+from ray_ood.evaluation.metrics import Scores
+from ray_ood.evaluation.selection import Rule
+from ray_ood.methods.base import Stage
+from ray_ood.methods.step import Share, Step
+from ray_ood.models.frozen import to_device
+from ray_ood.storage import Folder
+from ray_ood.training.checkpoint import Checkpoint
+from ray_ood.training.forward import BatchForward, SplitForward, resolve_precision
+from ray_ood.training.learner import Learner, prefixed, under
+from ray_ood.training.pruning import Pruner
+from ray_ood.training.scoreboard import Scoreboard
+from ray_ood.training.sharing import SharedStage
+from ray_ood.training.team import Team
+from ray_ood.training.trial import Outcome, Trial
+
+# Told the share of the steps that is done, and the best score so far. All ranks call it together.
+Report = Callable[[float, float | None], None]
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """Where a loop runs. None of this changes the steps that it takes."""
+
+    team: Team = field(default_factory=Team)
+    read: Reader = read_here
+    report: Report = lambda done, best: None
+    report_seconds: float = 2.0
+    checkpoints: Folder | None = None
+    checkpoint_seconds: float = 60.0
+    shared_stages: Folder | None = None
+
+
+class Loop:
+    """Trains one trial, or a pack of them, and keeps the best weights of each."""
+
+    def __init__(
+        self,
+        trials: Sequence[Trial],
+        dataset: Dataset,
+        rule: Rule,
+        pruner: Pruner | None = None,
+        around: Surroundings | None = None,
+    ) -> None:
+        self.around, self.pruner = around or Surroundings(), pruner
+        self.team, self.trial = self.around.team, trials[0]
+        self.training = self.trial.training
+        self.precision = resolve_precision(self.training.precision, self.trial.model)
+        view = None if self.trial.model.is_backbone else self.trial.model.view
+        self.dataset = dataset.only("train", "validation").viewed(view)
+        self.feed = Feed(self.dataset, self.around.read, self.team.rank, self.team.world)
+        self.validation = self.dataset.labels("validation")
+        self.train_groups = self.dataset.labels("train").group_counts()
+
+        saved = Checkpoint.load(self.around.checkpoints) if self.around.checkpoints else None
+        self.board = Scoreboard(saved.outcomes if saved else [Outcome() for _ in trials], rule)
+        running = [trials[index] for index in self.board.running]
+        self.learner = Learner(running, self.dataset, self.team.device)
+        self.stages = list(self.learner.method.stages())
+        task_steps = self.learner.method.task.steps
+        self.lengths = [task_steps if stage.steps is None else stage.steps for stage in self.stages]
+        self.start = (saved.stage, saved.step) if saved else (0, 0)
+        if saved:
+            self.learner.load(saved.tensors, self.stages[saved.stage])
+            best = {index: under(f"best.{index}", saved.tensors) for index in range(len(trials))}
+            self.board.best_weights = {index: weights for index, weights in best.items() if weights}
+        self.whole = SplitForward(
+            self.learner.model, self.feed, self.team, self.precision, (self.learner.method,)
+        )
+        self.saved_at = self.reported_at = time.monotonic()
+
+    def run(self) -> Scoreboard:
+        self.around.report(0.0, None)
+        for index in range(self.start[0], len(self.stages)):
+            if self.board.running:
+                self._run_stage(index, self.start[1] if index == self.start[0] else 0)
+        for index in self.board.running:
+            self.board.outcomes[index].status = "complete"
+        return self.board
+
+    def _run_stage(self, index: int, start: int) -> None:
+        stage, steps = self.stages[index], self.lengths[index]
+        if start == 0:
+            if stage.begin:
+                stage.begin(self.whole)
+            self.learner.begin(stage)
+        shared = SharedStage.of(self.around.shared_stages, self.trial, stage, self.team)
+        if shared and shared.restore():
+            return
+        count = min(steps, self.training.evaluations)
+        stops = [steps * (part + 1) // count for part in range(count)]
+        rungs = self.pruner.rungs(stops, stage.onset) if self.pruner and stage.selects else []
+        batches = self.batches(index, range(start, steps))
+        for first, stop in itertools.pairwise([start, *(stop for stop in stops if stop > start)]):
+            total = torch.zeros((), device=self.team.device)
+            for step, forward in itertools.islice(batches, stop - first):
+                total = total + self.backward(stage, step, forward)
+                for optimizer in self.learner.optimizers:
+                    optimizer.step(step.index, steps)
+            self._pause(index, stop, total / (stop - first), stop in rungs)
+            if not self.board.running:
+                return
+        if shared:
+            shared.store()
+
+    def batches(self, index: int, steps: range) -> Iterator[tuple[Step, BatchForward]]:
+        """The steps of a stage, each with the means to run this rank's share of it."""
+        stage, device = self.stages[index], self.team.device
+        labels = self.dataset.labels(stage.split).keeping(self.learner.needs)
+        size = stage.batch_size or self.training.rows_per_batch(len(labels))
+        plan = Plan(list(stage.samples.values()), labels, size, self.training.seed, index)
+        parts = {name: slice(i * size, (i + 1) * size) for i, name in enumerate(stage.samples)}
+        own = share(plan.slots, self.team.rank, self.team.world)
+        slots = torch.from_numpy(own).to(device)
+        stream = self.feed.steps(plan, stage.split, steps, self.training.augment)
+        for number in steps:
+            if not self.learner.packed:  # Dropout follows the step, so that resuming is exact.
+                key = np.random.SeedSequence([*plan.key, number, self.team.rank])
+                torch.manual_seed(int(key.generate_state(1)[0]))
+            rows = plan.rows(number)
+            inputs = to_device(next(stream), device) if stage.reads_inputs else None
+            mine = Share(inputs, torch.from_numpy(rows[own]).to(device), slots)
+            forward = BatchForward(
+                mine, plan.slots, self.team, self.precision, self.training.micro_batch
+            )
+            model = self.learner.model
+            yield Step(number, model, parts, forward, rows, labels, plan.noise, device), forward
+
+    def backward(self, stage: Stage, step: Step, forward: BatchForward) -> Tensor:
+        """Leave the gradient of the global batch's loss in the parameters, and return the loss."""
+        moving = self.learner.moving()
+        for parameter in moving:
+            parameter.grad = None
+        loss = stage.loss(step)
+        torch.autograd.backward(loss, torch.ones_like(loss))
+        forward.replay()
+        self.team.average_gradients(moving)
+        return loss.detach()
+
+    def _pause(self, index: int, step: int, loss: Tensor, is_rung: bool) -> None:
+        """Evaluate, drop the trials that end here, and now and then save and report."""
+        before, taken = self.board.running, sum(self.lengths[:index]) + step
+        figures = {"train_loss": loss.cpu().numpy()}
+        if self.stages[index].selects:
+            logits = self.whole.logits("validation")
+            figures |= Scores(logits, self.validation, self.train_groups).summary
+        self.board.record(taken, figures, self.learner.weights)
+        if is_rung and self.pruner:
+            self.board.prune(self.pruner)
+        after = self.board.running
+        if not after:
+            return
+        if after != before:
+            self.learner.keep([before.index(trial) for trial in after])
+        now = time.monotonic()
+        due = now - self.saved_at >= self.around.checkpoint_seconds and taken < sum(self.lengths)
+        if due and self.around.checkpoints and self.team.rank == 0:
+            tensors = self.learner.state()
+            for trial, weights in self.board.best_weights.items():
+                tensors |= prefixed(f"best.{trial}", weights)
+            Checkpoint(index, step, self.board.outcomes, tensors).save(self.around.checkpoints)
+            self.saved_at = time.monotonic()
+        if self.team.agree(now - self.reported_at >= self.around.report_seconds):
+            leader = self.board.leader
+            best = None if leader is None else self.board.outcomes[leader].at_best("score")
+            self.around.report(taken / sum(self.lengths), best)
+            self.reported_at = now

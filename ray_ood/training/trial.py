@@ -1,0 +1,70 @@
+"""One configuration to train, and what came of training it."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ray_ood.config.sections import HEADS, ModelSettings, OptimizerSettings, TrainingSettings
+from ray_ood.config.settings import Settings
+from ray_ood.methods import Method
+
+SECTIONS: dict[str, type[Settings]] = {
+    "model": ModelSettings,
+    "optimizer": OptimizerSettings,
+    "training": TrainingSettings,
+}
+PACKED_OPTIMIZER = ("lr", "weight_decay", "momentum")
+
+
+@dataclass(frozen=True)
+class Trial:
+    method_name: str
+    method: type[Method]
+    config: Settings
+    model: ModelSettings
+    optimizer: OptimizerSettings
+    training: TrainingSettings
+
+    def entry(self) -> dict[str, Any]:
+        """Every value, in the form of an entry under an experiment's `methods`."""
+        sections = {name: getattr(self, name).model_dump(exclude_none=True) for name in SECTIONS}
+        return {"method": self.method_name, **self.config.model_dump(), **sections}
+
+    @property
+    def packs(self) -> bool:
+        return self.method.PACKED is not None and self.model.name in HEADS
+
+    @property
+    def pack_key(self) -> str:
+        """Trials that pack, and agree in this, can share every batch and forward pass."""
+        entry = self.entry()
+        for name in self.method.PACKED or ():
+            del entry[name.removesuffix("_")]
+        for name in PACKED_OPTIMIZER:
+            del entry["optimizer"][name]
+        return json.dumps(entry, sort_keys=True)
+
+
+@dataclass
+class Outcome:
+    """`evaluations` has a list for each figure, and `best` is the chosen place in those lists."""
+
+    status: Literal["running", "complete", "pruned", "failed"] = "running"
+    cause: str | None = None
+    evaluations: dict[str, list[float]] = field(default_factory=dict)
+    best: int | None = None
+    # The best score up to each rung of early stopping.
+    rungs: list[float] = field(default_factory=list)
+    # Steps taken, in all stages.
+    steps: int = 0
+
+    def at_best(self, figure: str) -> float:
+        assert self.best is not None
+        return self.evaluations[figure][self.best]
+
+    @property
+    def rank(self) -> tuple[float, float] | None:
+        """Higher is better. A failed trial has none, whatever it scored before it failed."""
+        if self.best is None or self.status == "failed":
+            return None
+        return self.at_best("score"), self.at_best("tie_break")

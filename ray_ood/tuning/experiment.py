@@ -1,0 +1,123 @@
+"""An experiment: a file, the user's overrides and choice of methods, checked and resolved."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ray_ood.config.files import Overrides, parse_overrides, read_experiment, with_override
+from ray_ood.config.sections import EmbedSettings, ResourceSettings, SearchSettings
+from ray_ood.errors import UserError, unknown
+from ray_ood.evaluation.selection import RULES
+from ray_ood.methods import METHODS
+from ray_ood.storage import Location
+from ray_ood.training.trial import SECTIONS
+from ray_ood.tuning.study import Study, mapping, parse_studies
+
+FORMAT = 1
+_KEYS = (
+    "data",
+    "source",
+    "prepare",
+    "embed",
+    "methods",
+    *SECTIONS,
+    "search",
+    "resources",
+    "format",
+)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    data: str
+    source: str | None
+    prepare: Mapping[str, Any]
+    embed: EmbedSettings | None
+    studies: list[Study]
+    search: SearchSettings
+    resources: ResourceSettings
+
+    @classmethod
+    def load(
+        cls,
+        experiment: Location | Mapping[str, Any],
+        methods: Sequence[str] | None = None,
+        overrides: Overrides | None = None,
+    ) -> "Experiment":
+        if not isinstance(experiment, Mapping):
+            experiment = read_experiment(os.fspath(experiment))
+        document = dict(experiment)
+        if isinstance(names := document.get("methods"), list):
+            document["methods"] = {str(name): {} for name in names}
+        for key, value in parse_overrides(overrides).items():
+            document = with_override(document, key, value)
+        for key in document:
+            if key not in _KEYS:
+                raise _unknown_key(key)
+        if document.get("format", FORMAT) != FORMAT:
+            raise UserError(f"The experiment has format {document['format']}. Upgrade ray-ood.")
+        search = SearchSettings.parse(document.get("search") or {}, "search")
+        if search.select is not None and search.select not in RULES:
+            raise unknown("selection rule", search.select, RULES)
+        embed = document.get("embed")
+        return cls(
+            data=_path(document, "data") or _no_data(),
+            source=_path(document, "source"),
+            prepare=mapping(document.get("prepare"), "prepare"),
+            embed=EmbedSettings.parse(embed, "embed") if embed else None,
+            studies=_studies(document, [methods] if isinstance(methods, str) else methods),
+            search=search,
+            resources=ResourceSettings.parse(document.get("resources") or {}, "resources"),
+        )
+
+    def document(self, entries: Mapping[str, Any]) -> dict[str, Any]:
+        """This experiment as a file, with `entries` as its methods."""
+        data = {
+            "data": self.data,
+            "source": self.source,
+            "prepare": dict(self.prepare),
+            "embed": self.embed and self.embed.model_dump(exclude_none=True),
+        }
+        return {
+            "format": FORMAT,
+            **{key: value for key, value in data.items() if value},
+            "methods": dict(entries),
+            "search": self.search.model_dump(exclude_none=True),
+            "resources": self.resources.model_dump(exclude_none=True),
+        }
+
+
+def _unknown_key(key: str) -> UserError:
+    sections = {**SECTIONS, "search": SearchSettings, "resources": ResourceSettings}
+    homes = [name for name, kind in sections.items() if key in kind.names()]
+    homes += [f"methods.{name}" for name, method in METHODS.items() if key in method.Config.names()]
+    if homes:
+        return UserError(f"Unknown key '{key}'. Did you mean '{homes[0]}.{key}'?")
+    return unknown("key", key, _KEYS)
+
+
+def _path(document: Mapping[str, Any], key: str) -> str | None:
+    value = document.get(key)
+    if value is not None and not isinstance(value, str | os.PathLike):
+        raise UserError(f"'{key}' must be a name or a path, not {value!r}.")
+    return None if value is None else os.fspath(value)
+
+
+def _no_data() -> str:
+    raise UserError("The experiment names no data. Add `data:` with a prepared dataset's folder.")
+
+
+def _studies(document: Mapping[str, Any], chosen: Sequence[str] | None) -> list[Study]:
+    entries: dict[str, Any] = {name: {} for name in chosen or () if name in METHODS}
+    entries |= mapping(document.get("methods"), "methods")
+    parsed = {name: parse_studies(name, entry, document) for name, entry in entries.items()}
+    if not parsed and not chosen:
+        raise UserError("The experiment names no method. Add `methods:`, or pass --method rcsv.")
+    cells = {study.name: [study] for studies in parsed.values() for study in studies}
+    studies: dict[str, Study] = {}
+    for name in chosen or parsed:
+        if name not in parsed | cells:
+            raise unknown("method", name, dict.fromkeys([*parsed, *METHODS]))
+        studies |= {study.name: study for study in (parsed | cells)[name]}
+    return list(studies.values())

@@ -1,0 +1,109 @@
+"""Finds or makes an experiment's dataset, and refuses what cannot be trained on it."""
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from ray_ood.console import note
+from ray_ood.data.dataset import Dataset
+from ray_ood.data.manifest import MANIFEST, Inputs, Manifest
+from ray_ood.data.writer import write_dataset
+from ray_ood.datasets import BENCHMARKS, read_benchmark
+from ray_ood.errors import UserError, unknown
+from ray_ood.evaluation.selection import RULES
+from ray_ood.methods import METHODS
+from ray_ood.models.classifier import build_classifier, check_own_model
+from ray_ood.storage import Folder, cache_folder
+from ray_ood.tuning.experiment import Experiment
+
+
+def open_data(experiment: Experiment) -> tuple[Experiment, Dataset]:
+    """The dataset before any embedding, and the experiment with its paths made absolute."""
+    folder = Folder.at(experiment.data)
+    if experiment.data in BENCHMARKS and not folder.has(MANIFEST):
+        source = experiment.source and str(Path(experiment.source).expanduser().absolute())
+        experiment = replace(experiment, source=source)
+        return experiment, _prepared_once(experiment)
+    if "/" not in experiment.data and not folder.has():
+        raise unknown("benchmark or dataset", experiment.data, BENCHMARKS)
+    dataset = Dataset.open(folder)
+    if experiment.source or experiment.prepare:
+        note(f"{folder} is prepared already, so `source` and `prepare` do not apply.")
+    embed = experiment.embed
+    if embed and dataset.manifest.inputs.kind == "features":
+        made_by = dataset.manifest.origin.get("backbone")
+        if made_by != embed.backbone:
+            note(f"{folder} holds features already, so {embed.backbone} is not used.")
+        embed = None
+    return replace(experiment, data=folder.uri, source=None, prepare={}, embed=embed), dataset
+
+
+def _prepared_once(experiment: Experiment) -> Dataset:
+    source = read_benchmark(experiment.data, experiment.source, experiment.prepare)
+    request = [source.description.model_dump(mode="json"), _signature(experiment.source)]
+    key = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
+    folder = cache_folder() / "datasets" / f"{experiment.data}-{key}"
+    if folder.has(MANIFEST):
+        return Dataset.open(folder)
+    note(f"Preparing {experiment.data}.")
+    return write_dataset(source, folder)
+
+
+def _signature(source: str | None) -> list[tuple[str, int, int]] | None:
+    """Enough of a source to notice that it has changed, without reading it."""
+    if source is None:
+        return None
+    top = Path(source)
+    files = [path for path in [top, *sorted(top.rglob("*"))] if path.is_file()]
+    return [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
+
+
+def _known(manifest: Manifest, split: str) -> set[str]:
+    return {name for name, rows in manifest.splits[split].known.items() if rows}
+
+
+def with_rule(experiment: Experiment, manifest: Manifest) -> Experiment:
+    """Check the selection rule against the validation labels, or choose one by them."""
+    usable = [r.name for r in RULES.values() if r.needs in {None, *_known(manifest, "validation")}]
+    select = experiment.search.select or usable[0]
+    if select not in usable:
+        raise UserError(
+            f"The selection rule {select} needs the {RULES[select].needs} of validation rows, "
+            f"which {manifest.name} lacks. Set search.select to one of: {', '.join(usable)}."
+        )
+    return replace(experiment, search=experiment.search.model_copy(update={"select": select}))
+
+
+def check_studies(experiment: Experiment, dataset: Dataset) -> None:
+    """Refuse a method that lacks its labels, and a model that cannot read the inputs."""
+    known, labels = _known(dataset.manifest, "train"), dataset.labels("train")
+    inputs, checked = dataset.manifest.inputs, set()
+    for study in experiment.studies:
+        for trial in study.extremes():
+            needs = trial.method.needs(trial.config)
+            if lacking := sorted(needs - known):
+                usable = [name for name, m in METHODS.items() if m.needs(m.Config()) <= known]
+                raise UserError(
+                    f"{study.name} needs the {lacking[0]} of training rows, which "
+                    f"{dataset.manifest.name} lacks. These methods do without: {', '.join(usable)}."
+                )
+            trial.method.check(trial.config, labels.keeping(needs))
+            if trial.training.augment and (experiment.embed or inputs.kind != "images"):
+                raise UserError("training.augment is for image files. Leave it out for this data.")
+            if trial.model in checked:
+                continue
+            checked.add(trial.model)
+            if experiment.embed and trial.model.is_backbone:
+                raise UserError(
+                    f"The experiment embeds its data, so the model cannot be '{trial.model.name}'. "
+                    "Use linear or mlp; set embed.backbone for other features, or embed=null to "
+                    "fine-tune."
+                )
+            if experiment.embed:  # The views are not known until the backbone has run.
+                view = trial.model.view or "features"
+                check_own_model(trial.model, Inputs(kind="features", views={view: (1,)}))
+            elif trial.model.is_backbone:
+                build_classifier(trial.model, dataset, seed=0)
+            else:
+                check_own_model(trial.model, inputs)

@@ -1,0 +1,75 @@
+"""Jobs: the units of work that become Tune trials. Each leaves its result in the run's folder."""
+
+import time
+import traceback
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ray_ood.data.dataset import Dataset
+from ray_ood.errors import summary
+from ray_ood.evaluation.selection import Rule
+from ray_ood.models.saving import save_model
+from ray_ood.storage import Folder
+from ray_ood.training.checkpoint import FILE as CHECKPOINT
+from ray_ood.training.loop import Loop, Surroundings
+from ray_ood.training.pruning import Pruner
+from ray_ood.training.trial import Trial
+from ray_ood.tuning.records import FAILURE, FORMAT, Record, write_records
+
+MODEL = "model"
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    study: str
+    folder: Folder
+    dataset: Dataset
+
+    @property
+    def name(self) -> str:
+        return "-".join(self.folder.uri.split("/")[-2:])
+
+    def run(self, around: Surroundings) -> None:
+        raise NotImplementedError
+
+    def fail(self, error: BaseException | str) -> None:
+        """Keep the cause, for the driver to show, and the traceback, for a bug report."""
+        if isinstance(error, str):
+            failure = {"cause": error}
+        else:
+            trace = "".join(traceback.format_exception(error))
+            failure = {"cause": summary(error), "traceback": trace}
+        self.folder.write_json(FAILURE, FORMAT, failure)
+
+    def failure(self) -> str:
+        if not self.folder.has(FAILURE):
+            self.fail("its process died, perhaps for want of memory")
+        return str(self.folder.read_json(FAILURE, FORMAT)["cause"])
+
+
+@dataclass(frozen=True, eq=False)
+class TrainJob(Job):
+    """One trial, or a pack. `dataset` has no test split. Only the best member's model is kept."""
+
+    numbers: list[int]
+    params: list[dict[str, Any]]
+    trials: list[Trial]
+    rule: Rule
+    pruner: Pruner | None
+    shared_stages: Folder
+
+    def run(self, around: Surroundings) -> None:
+        started = time.monotonic()
+        around = replace(around, checkpoints=self.folder, shared_stages=self.shared_stages)
+        loop = Loop(self.trials, self.dataset, self.rule, self.pruner, around)
+        board = loop.run()
+        if around.team.rank != 0:
+            return
+        if (leader := board.leader) is not None:
+            weights, settings = board.best_weights[leader], self.trials[leader].model
+            model = loop.learner.model
+            save_model(self.folder / MODEL, model, weights, settings, self.dataset.manifest)
+        seconds = (time.monotonic() - started) / len(self.trials)
+        results = zip(self.numbers, self.params, board.outcomes, strict=True)
+        write_records(self.folder, [Record(*result, seconds) for result in results])
+        self.folder.delete(CHECKPOINT)

@@ -1,0 +1,46 @@
+"""How many trials to ask for at once, and which of them share a job."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ray_ood.data.manifest import Inputs
+from ray_ood.training.trial import Trial
+
+# Optuna learns only between waves: with fewer, the search would be merely random.
+_PACKED_WAVES, _PLAIN_WAVES = 4, 8
+_MOST_MEMBERS = 128
+# The weights and activations of a pack, in numbers. Past the processor's cache it gains nothing.
+_MOST_NUMBERS = 2_000_000
+
+
+def pack_limit(trial: Trial, inputs: Inputs, rows: int) -> int:
+    """The most trials like this one that are worth packing."""
+    if not trial.packs:
+        return 1
+    model = trial.model
+    width = math.prod(inputs.views[model.view or inputs.default_view])
+    units = model.width * model.depth if model.name == "mlp" else 2
+    numbers = units * (width + 2 * trial.training.rows_per_batch(rows))
+    return max(1, min(_MOST_MEMBERS, _MOST_NUMBERS // numbers))
+
+
+def wave_size(budget: int, limit: int, slots: int) -> int:
+    """The trials to ask for before any of them is told, given `slots` for this study's jobs."""
+    if limit > 1:
+        return max(1, min(math.ceil(budget / _PACKED_WAVES), limit * max(2, slots)))
+    return max(slots, min(4, math.ceil(budget / _PLAIN_WAVES)))
+
+
+def split_into_packs(trials: Sequence[Trial], limits: Sequence[int], slots: int) -> list[list[int]]:
+    """The places of the trials in each job. Packs are split further to give each slot one."""
+    alike = defaultdict(list)
+    for place, (trial, limit) in enumerate(zip(trials, limits, strict=True)):
+        alike[trial.pack_key if limit > 1 else place].append(place)
+    packs = []
+    for places in alike.values():
+        # A small pack costs as much as one trial, so nothing is gained by cutting it.
+        count = max(math.ceil(len(places) / limits[places[0]]), min(slots, len(places) // 16))
+        cuts = [len(places) * part // count for part in range(count + 1)]
+        packs += [places[cuts[part] : cuts[part + 1]] for part in range(count)]
+    return packs

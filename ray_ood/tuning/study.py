@@ -1,0 +1,177 @@
+"""A study: one method, and the values and ranges of all its settings."""
+
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ray_ood.config.files import merge_section
+from ray_ood.config.ranges import Range
+from ray_ood.config.sections import OWN_MODELS
+from ray_ood.config.settings import Settings
+from ray_ood.errors import UserError, unknown
+from ray_ood.methods import METHODS
+from ray_ood.training.trial import SECTIONS, Trial
+
+# A point of a search space, by dotted key: `lambda`, `optimizer.lr`.
+Params = dict[str, Any]
+# Pretrained weights are ruined by the rates that suit a new head.
+_FINE_TUNING_RATE = {"loguniform": [1e-6, 1e-4], "default": 1e-5}
+
+
+def slug(name: str) -> str:
+    """A study's name as a folder's, distinct from every other on any file system."""
+    plain = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")[:60]
+    return plain if plain == name else f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+
+
+def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    entry: dict[str, Any] = {}
+    for key, value in values.items():
+        section, dot, name = key.partition(".")
+        if dot:
+            entry.setdefault(section, {})[name] = value
+        else:
+            entry[key] = value
+    return entry
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    method: str
+    fixed: Params
+    ranges: dict[str, Range]
+
+    def trial(self, params: Params) -> Trial:
+        """The configuration at `params`. A range that they leave out takes its default."""
+        defaults = {key: r.default for key, r in self.ranges.items() if r.default is not None}
+        entry = _nested(self.fixed | defaults | params)
+        sections: dict[str, Any] = {
+            name: kind.parse(entry.pop(name, {}), name) for name, kind in SECTIONS.items()
+        }
+        method = METHODS[self.method]
+        config = method.Config.parse(entry, f"methods.{self.name}")
+        return Trial(self.method, method, config, **sections)
+
+    def defaults(self) -> Params:
+        """The default of each setting that has a range. One with none takes its first value."""
+        entry = self.trial({}).entry()
+        values = {}
+        for key, span in self.ranges.items():
+            section, dot, name = key.partition(".")
+            value = entry[section].get(name) if dot else entry[key]
+            values[key] = span.values[0] if value is None else value
+        return values
+
+    def extremes(self) -> Iterator[Trial]:
+        """Configurations that between them hold both ends, or every option, of each range."""
+        first = {key: span.values[0] for key, span in self.ranges.items()}
+        yield self.trial(first)
+        for key, span in self.ranges.items():
+            for value in span.values[1:]:
+                yield self.trial(first | {key: value})
+
+    def points(self, most: int) -> list[Params] | None:
+        """Every point of the space, if it has no more than `most`."""
+        options = [span.options() for span in self.ranges.values()]
+        finite = [values for values in options if values is not None]
+        if len(finite) < len(options) or math.prod(map(len, finite)) > most:
+            return None
+        return [dict(zip(self.ranges, point, strict=True)) for point in itertools.product(*finite)]
+
+    def budget(self, trials: int) -> int:
+        points = self.points(trials)
+        return trials if points is None else len(points)
+
+    def at_defaults(self) -> "Study":
+        return replace(self, fixed=self.fixed | self.defaults(), ranges={})
+
+    def space(self) -> Params:
+        """Every setting by dotted key, with each range as an experiment file writes it."""
+        entry = next(self.extremes()).entry()
+        sections = {f"{s}.{key}": value for s in SECTIONS for key, value in entry.pop(s).items()}
+        return entry | sections | {key: span.written() for key, span in self.ranges.items()}
+
+    def entry(self) -> dict[str, Any]:
+        return _nested(self.space())
+
+
+def parse_studies(name: str, entry: object, shared: Mapping[str, Any]) -> list[Study]:
+    """The studies of one entry under `methods`: one, or one for each cell of its grid."""
+    own = dict(mapping(entry, f"methods.{name}"))
+    method = own.pop("method", name)
+    if not isinstance(method, str) or method not in METHODS:
+        error = unknown("method", method, METHODS)
+        hint = " A study with a name of its own needs `method: NAME`." if own else ""
+        raise UserError(f"{error}{hint if method == name else ''}")
+    written: Params = {}
+    for section, kind in SECTIONS.items():
+        override = mapping(own.pop(section, None), f"methods.{name}.{section}")
+        values = merge_section(mapping(shared.get(section), section), override)
+        if section == "optimizer" and "lr" not in values and _fine_tunes(written):
+            values["lr"] = _FINE_TUNING_RATE
+        written |= {f"{section}.{k}": v for k, v in _with_ranges(kind, values, section).items()}
+    config = METHODS[method].Config
+    written = _with_ranges(config, own, f"methods.{name}", also=("method", *SECTIONS)) | written
+
+    ranges = {
+        key: Range.parse(value, key if "." in key else f"methods.{name}.{key}")
+        for key, value in written.items()
+        if isinstance(value, Mapping)
+    }
+    fixed = {key: value for key, value in written.items() if key not in ranges}
+    _check_ranges(Study(name, method, fixed, ranges))
+    grid = {key: ranges.pop(key).values for key in list(ranges) if ranges[key].kind == "grid"}
+    cells = [dict(zip(grid, cell, strict=True)) for cell in itertools.product(*grid.values())]
+    return [Study(_cell_name(name, cell), method, fixed | cell, ranges) for cell in cells]
+
+
+def mapping(value: object, where: str) -> Mapping[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise UserError(f"'{where}' must hold keys and values, not {value!r}.")
+    return value or {}
+
+
+def _fine_tunes(written: Params) -> bool:
+    name = written.get("model.name", OWN_MODELS[0])
+    return isinstance(name, str) and name not in OWN_MODELS
+
+
+def _with_ranges(
+    kind: type[Settings], values: Mapping[str, Any], where: str, also: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    for key, value in values.items():
+        if key not in kind.names():
+            raise unknown("key", key, [*kind.names(), *also], where)
+        if isinstance(value, list):
+            raise UserError(
+                f"'{where}.{key}' is a bare list. Say what kind of range it is, "
+                f"as in {{choice: {value}}} or {{loguniform: [low, high]}}."
+            )
+    return kind.default_ranges() | dict(values)
+
+
+def _check_ranges(study: Study) -> None:
+    """Refuse a range that holds a value which its setting cannot take."""
+    first = {key: span.values[0] for key, span in study.ranges.items()}
+    study.trial({})
+    list(study.extremes())
+    for key, span in study.ranges.items():
+        if span.options() is None:
+            try:
+                study.trial(
+                    first | {key: span.values[0] + (span.values[1] - span.values[0]) / math.pi}
+                )
+            except UserError as error:
+                raise UserError(
+                    f"'{key}' takes whole numbers, so its range cannot be {span.kind}. "
+                    f"Write {{int: {list(span.values)}}}, or a choice."
+                ) from error
+
+
+def _cell_name(name: str, cell: Params) -> str:
+    return f"{name}[{','.join(f'{key}={value}' for key, value in cell.items())}]" if cell else name

@@ -1,0 +1,168 @@
+"""Runs a sweep on Ray Tune: each job is a Tune trial, in its own process or on a TorchTrainer."""
+
+import contextlib
+import logging
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+import torch
+from ray import tune
+from ray.tune.schedulers import FIFOScheduler
+from ray.tune.search import Searcher
+
+from ray_ood import cluster
+from ray_ood.errors import UserError
+from ray_ood.hardware import pick_device
+from ray_ood.storage import Folder
+from ray_ood.training.loop import Surroundings
+from ray_ood.training.team import Team
+from ray_ood.tuning.jobs import Job
+from ray_ood.tuning.resources import Layout
+from ray_ood.tuning.sweep import Sweep
+
+# The run's records are the truth, so Tune need keep no logs or snapshots, nor stop gently.
+_QUIET_TUNE = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+    "RAY_AIR_NEW_OUTPUT": "0",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+
+
+def _report(done: float, best: float | None) -> None:
+    tune.report({"done_share": done, "best": best})
+
+
+def _run_job(config: dict[str, Any]) -> None:
+    """The Tune function. A job that raises leaves its cause, and its process stays warm."""
+    job: Job = ray.cloudpickle.loads(config["job"])
+    layout: Layout = config["layout"]
+    try:
+        if layout.workers:
+            from ray.tune.integration.ray_train import TuneReportCallback
+
+            from ray_ood.training.trainer import run_on_workers
+
+            callbacks = [TuneReportCallback()]
+            run_on_workers(
+                job.run, layout.workers, layout.cpus, layout.gpus, config["scratch"], callbacks
+            )
+        else:
+            torch.set_num_threads(max(1, int(layout.cpus)))
+            job.run(Surroundings(Team(device=pick_device(layout.gpus)), report=_report))
+    except Exception as error:  # One trial's fault must not stop the others.
+        job.fail(error)
+
+
+class _Jobs(Searcher):
+    """Gives Tune the sweep's jobs, whose points the sweep asks of Optuna."""
+
+    def __init__(self, sweep: Sweep, layout: Layout, scratch: Folder) -> None:
+        super().__init__()
+        self.sweep, self.layout, self.scratch = sweep, layout, scratch
+        self.jobs: dict[str, Job] = {}
+
+    def suggest(self, trial_id: str) -> Any:
+        job = self.sweep.next_job()
+        if job is None:
+            return Searcher.FINISHED if self.sweep.done else None
+        self.jobs[trial_id] = job
+        return {
+            "name": job.name,
+            # As bytes, since Tune copies a trial's configuration many times.
+            "job": ray.cloudpickle.dumps(job),
+            "layout": self.layout,
+            "scratch": self.scratch,
+        }
+
+    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        if "done_share" in result and trial_id in self.jobs:
+            self.sweep.report(self.jobs[trial_id], result["done_share"], result["best"])
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        if job := self.jobs.pop(trial_id, None):
+            self.sweep.finish(job)
+
+    def save(self, checkpoint_path: str) -> None:
+        """Nothing: a sweep is continued from its records, never from Tune's snapshot."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class _KeepWarm(FIFOScheduler):
+    """Tune ends all idle processes but one between waves, and a new one imports torch again."""
+
+    def __init__(self, processes: int) -> None:
+        super().__init__()
+        self.processes = processes
+
+    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
+        # Private names: if Ray changes them, trials only start more slowly.
+        with contextlib.suppress(AttributeError):
+            cache = tune_controller._tune_controller._actor_cache
+            cache.increase_max(trial.placement_group_factory, self.processes)
+        self.processes = 0
+
+
+class _Watchdog(tune.Callback):
+    def __init__(self, sweep: Sweep, minutes: float) -> None:
+        self.sweep, self.minutes = sweep, minutes
+        self.fed = time.monotonic()
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        if not self.sweep.is_starved:
+            self.fed = time.monotonic()
+        elif time.monotonic() - self.fed > self.minutes * 60:
+            raise UserError(
+                f"No trial has got its resources in {self.minutes:g} minutes: the cluster is busy, "
+                "or cannot grow. See `ray status`, or raise resources.wait_minutes. "
+                "The same command continues the run."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    loggers = [logging.getLogger(name) for name in ("ray", "ray.tune", "ray.air", "ray.train")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        with cluster.environment(_QUIET_TUNE), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def run_on_tune(sweep: Sweep, layout: Layout, scratch: Folder, wait_minutes: float) -> None:
+    # Around a TorchTrainer the function only waits. A core reserved for it would be missed by the
+    # workers, for ever on a small machine; but Tune refuses a request for nothing at all.
+    own = {"memory": 1.0} if layout.workers else {"CPU": layout.cpus, "GPU": layout.gpus}
+    with _quiet(), cluster.environment({"TUNE_MAX_PENDING_TRIALS_PG": str(layout.concurrency)}):
+        tuner = tune.Tuner(
+            tune.with_resources(_run_job, tune.PlacementGroupFactory([own])),
+            tune_config=tune.TuneConfig(
+                search_alg=_Jobs(sweep, layout, scratch / "train"),
+                scheduler=_KeepWarm(layout.concurrency),
+                num_samples=-1,
+                reuse_actors=True,
+                trial_name_creator=lambda trial: trial.config["name"],
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(
+                name="tune",
+                storage_path=scratch.uri,
+                verbose=0,
+                callbacks=[_Watchdog(sweep, wait_minutes)],
+            ),
+        )
+        tuner.fit()
