@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -150,18 +151,21 @@ class Embedding:
         actors = min(gpus or min(cpus, _MOST_CPU_ACTORS), len(chunks))
         threads = 1 if gpus else min(largest, cpus // actors)
         blocks = [(c.split, np.arange(c.start, c.stop), None) for c in chunks]
-        embedded = planned_rows(self.dataset, blocks, max(1, cpus // 2) if gpus else 1).map_batches(
-            _Embedder,
-            fn_constructor_args=(self, threads, gpus),
-            batch_size=None,
-            batch_format="pyarrow",
-            compute=ray.data.ActorPoolStrategy(size=actors),
-            # Reserving cores would wait for ever beside a job that holds them.
-            num_cpus=0,
-            num_gpus=min(gpus, 1),
-            max_restarts=0,
-            max_task_retries=0,
-        )
+        rows = planned_rows(self.dataset, blocks, max(1, cpus // 2) if gpus else 1)
+        # Ray logs an error about actors that may restart, and warns about the way to forbid it.
+        with warnings.catch_warnings(action="ignore"):
+            embedded = rows.map_batches(
+                _Embedder,
+                fn_constructor_args=(self, threads, gpus),
+                batch_size=None,
+                batch_format="pyarrow",
+                compute=ray.data.ActorPoolStrategy(size=actors),
+                # Reserving cores would wait for ever beside a job that holds them.
+                num_cpus=0,
+                num_gpus=min(gpus, 1),
+                max_restarts=0,
+                max_task_retries=0,
+            )
         embedded.context.target_max_block_size = None  # A chunk must reach its actor whole.
         try:
             for table in embedded.iter_batches(batch_size=None, batch_format="pyarrow"):

@@ -101,4 +101,6 @@ class Feed:
         rows = share(self.dataset.rows(split), self.rank, self.world)
         starts = range(0, len(rows), self.block_rows)
         blocks: list[Block] = [(split, rows[i : i + self.block_rows], None) for i in starts]
-        return rebatch(self.read(self.dataset, blocks), size)
+        # Starting a stream at every evaluation would cost more than reading a single block.
+        read = self.read if len(blocks) > 1 else read_here
+        return rebatch(read(self.dataset, blocks), size)

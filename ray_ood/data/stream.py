@@ -13,7 +13,7 @@ from ray.data.datasource import Datasource, ReadTask
 
 from ray_ood.data.arrays import from_arrow, to_arrow
 from ray_ood.data.dataset import Dataset
-from ray_ood.data.feed import Blocks, read_here
+from ray_ood.data.feed import Blocks
 
 
 def _read(dataset: Dataset, blocks: Blocks, indices: range) -> Iterator[pa.Table]:
@@ -68,9 +68,6 @@ def planned_rows(dataset: Dataset, blocks: Blocks, readers: int) -> ray.data.Dat
 
 def read_streamed(dataset: Dataset, blocks: Blocks, readers: int = 1) -> Iterator[np.ndarray]:
     """Yield the inputs of all the blocks, in order and in pieces of any size."""
-    if len(blocks) <= 1:
-        yield from read_here(dataset, blocks)
-        return
     rows = planned_rows(dataset, blocks, readers)
     for table in rows.iter_batches(batch_size=None, batch_format="pyarrow"):
         yield from_arrow(table["inputs"], dataset.shape)

@@ -46,4 +46,4 @@ class RCSVU(SpuriousVariation):
             weights = tail_weights(average, present, self.config.quantile)
         else:
             weights = spread_weights(average, present, self.rho[..., None, None])
-        return (means * (self.class_shares @ weights)).sum(-1)
+        return (means * (weights * self.class_shares.unsqueeze(-1)).sum(-2)).sum(-1)

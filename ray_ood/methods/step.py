@@ -89,6 +89,9 @@ def cell_means(values: Tensor, cell: Tensor, cells: int) -> tuple[Tensor, Tensor
 
     Rows in cell -1 are left out.
     """
-    member = (cell.unsqueeze(-1) == torch.arange(cells, device=cell.device)).to(values.dtype)
-    sizes = member.sum(0)
-    return values @ (member / sizes.clamp_min(1)), sizes
+    # No matrix product: its rounding would depend on the size of the pack.
+    place = cell + 1
+    sizes = torch.bincount(place, minlength=cells + 1)[1:].to(values.dtype)
+    sums = values.new_zeros(*values.shape[:-1], cells + 1)
+    sums = sums.scatter_add(-1, place.expand_as(values), values)[..., 1:]
+    return sums / sizes.clamp_min(1), sizes

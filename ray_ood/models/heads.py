@@ -6,6 +6,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+_FEWEST_ROWS = 4
+
 
 class Perceptron(nn.Module):
     """Dense layers with ReLU between them, from rows [n, in] to logits [*pack, n, out].
@@ -28,8 +30,16 @@ class Perceptron(nn.Module):
         hidden = rows.T
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             if layer == 0:
-                flat = torch.addmm(bias.reshape(-1, 1), weight.flatten(0, -2), hidden)
-                hidden = flat.unflatten(0, weight.shape[:-1])
+                hidden = _product(weight.flatten(0, -2), hidden).unflatten(0, weight.shape[:-1])
             else:
-                hidden = weight @ hidden.relu() + bias.unsqueeze(-1)
+                hidden = weight @ hidden.relu()
+            hidden = hidden + bias.unsqueeze(-1)
         return hidden.mT
+
+
+def _product(weight: Tensor, columns: Tensor) -> Tensor:
+    """BLAS rounds a product of few rows otherwise, so one head would drift from its packed self."""
+    if len(weight) >= _FEWEST_ROWS:
+        return weight @ columns
+    padded = nn.functional.pad(weight, (0, 0, 0, _FEWEST_ROWS - len(weight)))
+    return (padded @ columns)[: len(weight)]

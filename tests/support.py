@@ -1,0 +1,201 @@
+"""Small real datasets, models and servers for the tests."""
+
+import contextlib
+import http.server
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ray_ood.commands.search import execute
+from ray_ood.data.manifest import Description, Inputs
+from ray_ood.data.writer import Rows, Source, write_dataset
+from ray_ood.datasets import read_benchmark
+from ray_ood.evaluation.selection import RULES
+from ray_ood.storage import Folder
+from ray_ood.training.loop import Loop
+from ray_ood.tuning.experiment import Experiment
+from ray_ood.tuning.study import parse_studies
+
+ROOT = Path(__file__).parent.parent
+SPLIT_ROWS = {"train": 240, "validation": 91, "test": 80}
+
+
+def feature_source(classes=2, attributes=True, environments=False, width=8, seed=0):
+    """The label shows weakly in the first features, the attribute strongly in the next."""
+    generator = np.random.default_rng(seed)
+    description = Description(
+        name="synthetic",
+        inputs=Inputs(kind="features", views={"features": (width,)}),
+        classes=[f"class {k}" for k in range(classes)],
+        attributes=["a", "b"] if attributes else [],
+        environments=["first", "second"] if environments else [],
+    )
+    chunks = []
+    for split, rows in SPLIT_ROWS.items():
+        label = (generator.random(rows) ** 1.5 * classes).astype(int)
+        environment = generator.integers(2, size=rows)
+        flip = 0.05 + 0.1 * environment if split == "train" else 0.5
+        attribute = (label % 2) ^ (generator.random(rows) < flip)
+        inputs = generator.standard_normal((rows, width))
+        inputs[np.arange(rows), label] += 2
+        inputs[:, classes] += 5 * attribute
+        names = [f"{split}-{row}" for row in range(rows)]
+        known = (attribute if attributes else None, environment if environments else None)
+        chunks.append(Rows(split, names, {"features": inputs}, label, *known))
+    return Source(description, chunks)
+
+
+def make_features(folder, **options):
+    return write_dataset(feature_source(**options), Folder.at(folder))
+
+
+def make_text(folder, pairs=False):
+    generator = np.random.default_rng(0)
+    inputs = Inputs(kind="text", views={"text": (2 if pairs else 1,)})
+    description = Description(
+        name="words", inputs=inputs, classes=["no", "yes"], attributes=[".", "!"]
+    )
+    chunks = []
+    for split in SPLIT_ROWS:
+        label, attribute = np.arange(24) % 2, np.arange(24) // 2 % 2
+        text = [
+            f"{'the ' * generator.integers(4)}{['bad', 'good'][y]} film {'.!'[z]}"
+            for y, z in zip(label, attribute, strict=True)
+        ]
+        columns = {"text": text, "text_pair": text[::-1]} if pairs else {"text": text}
+        chunks.append(Rows(split, [str(row) for row in range(24)], columns, label, attribute))
+    return write_dataset(Source(description, chunks), Folder.at(folder))
+
+
+def make_birds(folder, rows=24):
+    """A folder in the layout of Waterbirds."""
+    generator = np.random.default_rng(0)
+    lines = ["img_id,img_filename,y,split,place,place_filename"]
+    (folder / "001.Bird").mkdir(parents=True)
+    for row in range(rows):
+        label, place, split = row % 2, row // 2 % 2, row // 4 % 3
+        pixels = generator.integers(0, 100, (20, 30, 3), np.uint8)
+        pixels[..., label] += 150
+        Image.fromarray(pixels).save(folder / f"001.Bird/{row}.jpg")
+        lines.append(f"{row + 1},001.Bird/{row}.jpg,{label},{split},{place},/o/ocean/{row}.jpg")
+    (folder / "metadata.csv").write_text("\n".join(lines) + "\n")
+    return folder
+
+
+def make_images(folder, rows=24):
+    source = read_benchmark("waterbirds", make_birds(folder / "source", rows), {})
+    return write_dataset(source, Folder.at(folder / "prepared"))
+
+
+def make_bert(folder, dropout=0.0):
+    """A real, tiny BERT with its tokenizer, saved as transformers saves one."""
+    import transformers
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "good", "bad", "film", ".", "!"]
+    config = transformers.BertConfig(
+        vocab_size=len(words),
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+        hidden_dropout_prob=dropout,
+        attention_probs_dropout_prob=dropout,
+        initializer_range=0.3,
+    )
+    torch.manual_seed(0)
+    transformers.BertModel(config).save_pretrained(folder)
+    transformers.BertTokenizer(vocab={w: i for i, w in enumerate(words)}).save_pretrained(folder)
+    return str(folder)
+
+
+def make_vit(folder):
+    import transformers
+
+    config = transformers.ViTConfig(
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+        image_size=224,
+        patch_size=56,
+    )
+    torch.manual_seed(0)
+    transformers.ViTModel(config).save_pretrained(folder)
+    transformers.ViTImageProcessor().save_pretrained(folder)
+    return str(folder)
+
+
+def make_trial(method, **entry):
+    """Twenty steps of SGD in float64, unless `entry` says otherwise."""
+    shared = {
+        "optimizer": {"name": "sgd", "lr": 0.05, "weight_decay": 0.01},
+        "training": {"steps": 20, "batch_size": 16, "precision": "float64", "evaluations": 4},
+    }
+    return parse_studies(method, entry, shared)[0].trial({})
+
+
+def make_loop(trials, dataset, rule="accuracy", **options):
+    return Loop(trials if isinstance(trials, list) else [trials], dataset, RULES[rule], **options)
+
+
+def trace(loop):
+    """Run a loop. Return its raw gradients at every step, and its last state."""
+    traced, backward = {}, loop.backward
+
+    def recording(stage, step, forward):
+        loss = backward(stage, step, forward)
+        gradients = [p.grad.flatten() for p in loop.learner.moving() if p.grad is not None]
+        traced[f"gradient.{stage.name}.{step.index}"] = torch.cat(gradients)
+        return loss
+
+    loop.backward = recording
+    loop.run()
+    return traced | loop.learner.state()
+
+
+def assert_same(actual, expected, tolerance=1e-9):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def tune_here(experiment, out, methods=None, overrides=None):
+    """`ray_ood.tune`, with its jobs run in this process in place of Ray Tune."""
+    loaded = Experiment.load(experiment, methods, overrides)
+    return execute(loaded, Folder.at(out), prefer_ray=False)
+
+
+def command(*arguments, **options):
+    line = [sys.executable, "-m", "ray_ood", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, timeout=600, **options)
+
+
+@contextlib.contextmanager
+def serving(files):
+    """Serve {path: bytes, or (bytes, the length to claim)} on loopback. Yield address and log."""
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            if self.path not in files:
+                return self.send_error(404)
+            entry = files[self.path]
+            content, length = entry if isinstance(entry, tuple) else (entry, len(entry))
+            self.send_response(200)
+            self.send_header("Content-Length", str(length))
+            self.end_headers()
+            self.wfile.write(content)
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", asked
+        finally:
+            server.shutdown()
