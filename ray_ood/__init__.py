@@ -6,7 +6,7 @@ The names below are the whole public API. Everything else may change between rel
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ray_ood.errors import UserError
+from ray_ood.errors import UserError, as_command
 
 if TYPE_CHECKING:
     from ray_ood.commands.catalogue import catalogue as list  # noqa: F401
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 # `list` is public too, but a star import of it would hide the built-in.
-__all__ = ["UserError", "embed", "has_gpus", "prepare", "train", "tune"]
+__all__ = ["UserError", "as_command", "embed", "has_gpus", "prepare", "train", "tune"]
 
 # Imported on first use: torch and Ray take seconds, and `ray-ood --help` needs neither.
 _HOMES = {

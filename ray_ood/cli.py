@@ -1,7 +1,5 @@
 """The `ray-ood` command. Each subcommand is a thin call into the function of the same name."""
 
-import signal
-import sys
 from typing import Annotated
 
 import typer
@@ -106,14 +104,5 @@ def catalogue() -> None:
 
 
 def main() -> None:
-    # Ending by an exception, not by the signal itself, lets Ray be shut down on the way out.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
+    with ray_ood.as_command():
         app(prog_name="ray-ood")
-    except ray_ood.UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        print(f"Error: {where}{error.strerror or error}", file=sys.stderr)
-        sys.exit(2)

@@ -1,7 +1,10 @@
 """The error that a user can mend, and the wording that such errors share."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import signal
+import sys
+from collections.abc import Iterable, Iterator
 
 
 class UserError(Exception):
@@ -27,3 +30,21 @@ def summary(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     first = lines[0] if lines else ""
     return first if isinstance(error, UserError) else f"{type(error).__name__}: {first}"
+
+
+@contextlib.contextmanager
+def as_command() -> Iterator[None]:
+    """End a script as `ray-ood` ends: with one message and status 2 on a mistake, 130 on Ctrl-C."""
+    # Ending by an exception, not by the signal itself, lets Ray be shut down on the way out.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        print(f"Error: {where}{error.strerror or error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

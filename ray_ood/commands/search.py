@@ -27,6 +27,7 @@ from ray_ood.tuning.inputs import check_studies, open_data, with_rule
 from ray_ood.tuning.resources import Layout, capacity, plan_layout, total
 from ray_ood.tuning.results import write_results
 from ray_ood.tuning.run import Run
+from ray_ood.tuning.study import slug
 from ray_ood.tuning.sweep import Sweep
 
 
@@ -44,7 +45,7 @@ def tune(
     defaults to `runs/NAME`; a run that is there already is continued.
     """
     loaded = Experiment.load(experiment, methods, overrides)
-    return execute(loaded, Folder.at(out or f"runs/{_name(experiment)}"))
+    return execute(loaded, _out(out, _name(experiment)))
 
 
 def train(
@@ -65,7 +66,7 @@ def train(
         others = ", ".join(other.name for other in loaded.studies[1:])
         note(f"Training {study.name}. Use --method for another: {others}.")
     search = loaded.search.model_copy(update={"trials": 1, "seeds": 0})
-    folder = Folder.at(out or f"runs/{_name(experiment)}-{study.method}")
+    folder = _out(out, f"{_name(experiment)}-{slug(study.name)}")
     return execute(replace(loaded, studies=[study], search=search), folder, prefer_ray=False)
 
 
@@ -77,6 +78,10 @@ def has_gpus() -> bool:
 
 def _name(experiment: Location | Mapping[str, Any]) -> str:
     return "experiment" if isinstance(experiment, Mapping) else Path(os.fspath(experiment)).stem
+
+
+def _out(out: Location | None, name: str) -> Folder:
+    return Folder.at(out) if out else Folder.at(os.environ.get("RAY_OOD_RUNS") or "runs") / name
 
 
 def _joined_if_any() -> contextlib.AbstractContextManager[None]:
@@ -98,7 +103,11 @@ def execute(experiment: Experiment, out: Folder, prefer_ray: bool = True) -> dic
             check_studies(replace(experiment, embed=None), dataset)
         with run.opened(experiment, dataset.manifest):
             on_ray = prefer_ray or layout.workers > 0 or cluster.is_connected()
-            failures = _sweep(experiment, dataset, run, layout, on_ray)
+            try:
+                failures = _sweep(experiment, dataset, run, layout, on_ray)
+            except (KeyboardInterrupt, SystemExit):
+                note(f"Stopped. What was finished is in {out}; the same command continues it.")
+                raise
             results = write_results(run, dataset.manifest, experiment.search.select or "")
     print_results(results)
     if failures:

@@ -42,7 +42,7 @@ def capacity() -> list[Nodes]:
 
     alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     now = [Nodes(node.get("CPU", 0), node.get("GPU", 0)) for node in alive]
-    choices = (now, _autoscaler_nodes(), _launcher_nodes(Path.home() / "ray_bootstrap_config.yaml"))
+    choices = (now, _autoscaler_nodes(), launcher_nodes(Path.home() / "ray_bootstrap_config.yaml"))
     return max(choices, key=lambda nodes: (total(nodes, "gpus"), total(nodes, "cpus")))
 
 
@@ -64,7 +64,7 @@ def _autoscaler_nodes() -> list[Nodes]:
     ]
 
 
-def _launcher_nodes(path: Path) -> list[Nodes]:
+def launcher_nodes(path: Path) -> list[Nodes]:
     """The node types in the cluster file that `ray up` leaves on the head."""
     config = (yaml.safe_load(path.read_text()) if path.is_file() else None) or {}
     limit = config.get("max_workers", _MOST_NODES)

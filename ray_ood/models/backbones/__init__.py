@@ -1,7 +1,10 @@
 """Pretrained networks by name: `torchvision/NAME`, `timm/NAME`, or any that transformers loads."""
 
+import difflib
+import os
 from typing import Any
 
+from ray_ood.config.sections import OWN_MODELS
 from ray_ood.errors import UserError
 from ray_ood.models.backbones.base import Backbone
 
@@ -22,8 +25,22 @@ def _library(name: str, text: bool) -> type[Backbone]:
     return TextTransformer if text else VisionTransformer
 
 
+def _refuse_near_miss(name: str) -> None:
+    """A bare word may be a model on the hub, but is more often a slip."""
+    if near := difflib.get_close_matches(name.lower(), OWN_MODELS, n=1):
+        if near[0] == name:
+            raise UserError(f"{name} has no pretrained weights. Name a backbone to embed with.")
+        raise UserError(f"Unknown model '{name}'. Did you mean '{near[0]}'?")
+    import timm
+
+    if timm.is_model(name):
+        raise UserError(f"The backbone '{name}' needs its library. Did you mean 'timm/{name}'?")
+
+
 def load_backbone(name: str, kind: str, pretrained: bool = True) -> Backbone:
     """Build a backbone by name, downloading it when it is not in its library's cache."""
+    if "/" not in name and not os.path.isdir(name):
+        _refuse_near_miss(name)
     if kind == "features":
         raise UserError(
             f"The backbone '{name}' reads images or text, and the data holds feature vectors. "

@@ -1,0 +1,62 @@
+# An autoscaling GPU cluster on AWS. From the root of this repository:
+#
+#   ray up clusters/gpu.yaml
+#   ray submit clusters/gpu.yaml tune_waterbirds.py
+#   ray down clusters/gpu.yaml
+#
+# Ray's validator accepts this file. It has never been run on AWS: see docs/ray.md.
+cluster_name: ray-ood
+max_workers: 8
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 8}
+    node_config:
+      InstanceType: m6i.2xlarge
+      BlockDeviceMappings: &disk
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
+  gpu:
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      InstanceType: g5.2xlarge
+      BlockDeviceMappings: *disk
+      # The profile that Ray makes for the head. With it, workers reach the bucket too.
+      IamInstanceProfile: {Name: ray-autoscaler-v1}
+
+# `ray submit` copies the script alone, so the package is delivered here.
+file_mounts:
+  ~/ray-ood: .
+rsync_exclude: ["**/.git", "**/.git/**"]
+rsync_filter: [.gitignore]
+
+# Data and runs live in a bucket named after the account, which all nodes share and which outlives them.
+setup_commands:
+  - test -d ~/env || conda create --yes --quiet --prefix ~/env --override-channels --channel conda-forge python=3.11 pip
+  - ~/env/bin/pip install --quiet ~/ray-ood "ray==2.61.0" "torch==2.14.1" "torchvision==0.29.1" boto3
+  - >-
+    grep -q RAY_OOD_RUNS ~/.bashrc || {
+    bucket=s3://ray-ood-$(aws sts get-caller-identity --query Account --output text) &&
+    echo "export PATH=~/env/bin:\$PATH RAY_OOD_CACHE=$bucket/cache RAY_OOD_RUNS=$bucket/runs" >> ~/.bashrc; }
+head_setup_commands:
+  - aws s3 ls "${RAY_OOD_RUNS%/runs}" > /dev/null || aws s3 mb "${RAY_OOD_RUNS%/runs}" --region us-west-2
+worker_setup_commands: []
+
+# Ray's defaults for AWS would open the dashboard on every interface.
+head_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -1,0 +1,48 @@
+"""The package as users get it: installed outside the checkout, and run from an empty folder."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def pip(*arguments):
+    line = [sys.executable, "-m", "pip", *arguments, "--no-deps", "--no-build-isolation", "--quiet"]
+    subprocess.run(line, check=True)
+
+
+def tune_demo(requirement, folder, *overrides):
+    pip("install", requirement, "--target", folder / "site")
+    options = {
+        "cwd": folder,
+        "env": os.environ | {"PYTHONPATH": str(folder / "site")},
+        "text": True,
+    }
+    where = [sys.executable, "-c", "from ray_ood.config.files import BUNDLED; print(BUNDLED)"]
+    assert subprocess.check_output(where, **options).startswith(str(folder / "site"))
+    line = [folder / "site/bin/ray-ood", "tune", "demo", *overrides]
+    done = subprocess.run(line, capture_output=True, timeout=900, **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads((folder / "runs/demo/results.json").read_text())["methods"], done
+
+
+def test_from_a_wheel_the_demo_shows_rcsv_repair_the_shortcut(tmp_path):
+    pip("wheel", ROOT, "--wheel-dir", tmp_path)
+    methods, done = tune_demo(next(tmp_path.glob("*.whl")), tmp_path)
+    assert methods["rcsv"]["test"]["worst_group"] >= methods["erm"]["test"]["worst_group"] + 0.25
+    assert "32 trials in 2 studies" in done.stderr
+    assert "Test accuracy by group" in done.stdout
+    assert not [word for word in ("INFO", "WARNING", "pid=") if word in done.stdout + done.stderr]
+
+
+def test_from_a_git_url_the_demo_runs(tmp_path):
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    methods, _ = tune_demo(f"git+{ROOT.as_uri()}", tmp_path, "search.trials=2", "search.seeds=1")
+    assert [entry["trials"] for entry in methods.values()] == [2, 2]

@@ -1,0 +1,99 @@
+import pytest
+import torch
+
+from ray_ood.methods import METHODS
+from ray_ood.storage import Folder
+from ray_ood.training.checkpoint import Checkpoint
+from ray_ood.training.loop import Surroundings
+from ray_ood.training.pruning import Pruner
+from tests.support import (
+    assert_same,
+    make_bert,
+    make_features,
+    make_loop,
+    make_text,
+    make_trial,
+    trace,
+)
+
+
+def assert_resumes_exactly(trials, dataset, folder, **options):
+    def interrupt(done, best):
+        if done >= 0.5:
+            raise KeyboardInterrupt
+
+    every_time = {"checkpoints": Folder.at(folder), "checkpoint_seconds": 0, "report_seconds": 0}
+    with pytest.raises(KeyboardInterrupt):
+        make_loop(
+            trials, dataset, around=Surroundings(report=interrupt, **every_time), **options
+        ).run()
+    assert Checkpoint.load(Folder.at(folder)).step > 0
+    resumed = make_loop(trials, dataset, around=Surroundings(**every_time), **options)
+    whole = make_loop(trials, dataset, **options)
+    assert resumed.run().outcomes == whole.run().outcomes
+    assert_same(resumed.learner.state(), whole.learner.state(), 0)
+    assert_same(resumed.board.best_weights, whole.board.best_weights, 0)
+
+
+@pytest.mark.parametrize("method", ["erm", "rcsv", "rcsv_u"])
+def test_a_pruned_pack_resumes_exactly(method, features, tmp_path):
+    training = {"precision": "float32", "steps": 36, "evaluations": 9}
+    trials = [
+        make_trial(method, optimizer={"name": "adam", "lr": 0.3 / 2**place}, training=training)
+        for place in range(6)
+    ]
+    assert_resumes_exactly(trials, features, tmp_path, pruner=Pruner())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_fine_tuning_with_dropout_resumes_exactly(optimizer, tmp_path):
+    trial = make_trial(
+        "rcsv",
+        model={"name": make_bert(tmp_path / "bert", dropout=0.2)},
+        optimizer={"name": optimizer, "lr": 0.01, "schedule": "linear"},
+        training={"precision": "float32", "steps": 8},
+    )
+    assert_resumes_exactly(trial, make_text(tmp_path / "text"), tmp_path / "checkpoints")
+
+
+@pytest.mark.parametrize("method", ["rcsv", "rcsv_u"])
+def test_micro_batches_keep_the_global_batchs_gradient(method, features):
+    def traced(**training):
+        trial = make_trial(method, rho=0.1, model={"name": "mlp"}, training=training)
+        return trace(make_loop(trial, features))
+
+    assert_same(traced(micro_batch=5), traced())
+
+
+def test_the_penalty_is_in_float32_under_bfloat16(features):
+    loop = make_loop(make_trial("rcsv", training={"precision": "bfloat16"}), features)
+    (step, _), products = next(loop.batches(0, range(1))), []
+    step.map(lambda rows: products.append(rows.inputs @ rows.inputs.T) or rows.inputs)
+    assert products[0].dtype == torch.bfloat16
+    assert step.logits().dtype == loop.stages[0].loss(step).dtype == torch.float32
+    assert loop.learner.method.average.dtype == torch.float32
+
+
+@pytest.mark.parametrize("method", ["erm", "ermrs_y", "rcsv_u"])
+def test_a_method_that_needs_no_attribute_is_handed_none(method, features, tmp_path):
+    assert METHODS[method].needs(METHODS[method].Config()) == set()
+    loop = make_loop(make_trial(method), features)
+    with pytest.raises(LookupError, match="does not declare"):
+        _ = next(loop.batches(0, range(1)))[0].attribute
+    without = make_loop(make_trial(method), make_features(tmp_path, attributes=False))
+    assert_same(trace(loop), trace(without), 0)
+
+
+def test_the_loop_has_no_way_to_the_test_split(features):
+    with pytest.raises(KeyError):
+        make_loop(make_trial("erm"), features).whole.logits("test")
+
+
+def test_rungs_lie_after_the_onset_and_keep_the_best_third():
+    stops = list(range(10, 190, 10))
+    assert Pruner().rungs(stops, onset=0) == [20, 60]
+    assert Pruner().rungs(stops, onset=90) == [100, 120]
+    assert Pruner().rungs([10], onset=0) == []
+    assert Pruner([[0.1, 0.9, 0.5, 0.7]]).cut(0, [0.2, 0.8]) == 0.8
+    assert Pruner([[0.9]]).cut(0, [0.2]) < 0

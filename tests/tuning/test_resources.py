@@ -1,0 +1,54 @@
+import pytest
+import yaml
+
+from ray_ood import UserError
+from ray_ood.config.sections import ResourceSettings
+from ray_ood.tuning.resources import Layout, Nodes, launcher_nodes, plan_layout, total
+from tests.support import ROOT
+
+LAPTOP = [Nodes(cpus=2, gpus=0)]
+CLUSTER = [Nodes(cpus=4, gpus=0), Nodes(cpus=16, gpus=4, count=2)]
+
+
+@pytest.mark.parametrize(
+    ("asked", "nodes", "heavy", "jobs", "expected"),
+    [
+        ({}, LAPTOP, False, 32, Layout(0, 1, 0, 2)),
+        ({}, LAPTOP, True, 1, Layout(0, 2, 0, 1)),
+        ({"workers": 2}, LAPTOP, True, 32, Layout(2, 1, 0, 1)),
+        ({"workers": 4, "cpus": 0.5}, LAPTOP, False, 32, Layout(4, 0.5, 0, 1)),
+        ({"workers": 2}, CLUSTER, True, 32, Layout(2, 4, 1, 4)),
+        ({"gpus": 0.25}, CLUSTER, True, 99, Layout(0, 1, 0.25, 32)),
+        ({"max_concurrent": 3}, CLUSTER, False, 99, Layout(0, 1, 0, 3)),
+    ],
+)
+def test_concurrency_follows_the_nodes(asked, nodes, heavy, jobs, expected):
+    assert plan_layout(ResourceSettings(**asked), nodes, heavy, jobs) == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "nodes", "mend"),
+    [
+        ({"workers": 3}, LAPTOP, "resources.workers=2"),
+        ({"gpus": 1}, LAPTOP, "resources.gpus=0"),
+        ({"workers": 9}, CLUSTER, "resources.workers=8"),
+        ({"cpus": 20, "gpus": 0}, CLUSTER, "Lower resources.cpus"),
+    ],
+)
+def test_what_can_never_be_held_is_refused(asked, nodes, mend):
+    with pytest.raises(UserError, match=mend):
+        plan_layout(ResourceSettings(**asked), nodes, True, 32)
+
+
+def test_gpus_that_the_cluster_may_scale_up_to_count():
+    assert total(launcher_nodes(ROOT / "clusters/gpu.yaml"), "gpus") == 8
+
+
+@pytest.mark.slow
+def test_rays_validator_accepts_the_cluster_file():
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    config = yaml.safe_load((ROOT / "clusters/gpu.yaml").read_text())
+    validate_config(prepare_config(config))
+    with pytest.raises(Exception, match="max_wrokers"):
+        validate_config(prepare_config(config | {"max_wrokers": 1}))

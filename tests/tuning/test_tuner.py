@@ -1,0 +1,82 @@
+"""Sweeps on real Ray Tune."""
+
+import os
+import shutil
+import threading
+import time
+
+import pandas as pd
+import psutil
+import pytest
+
+import ray_ood
+from tests.support import tune_here
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def experiment(features):
+    return {
+        "data": features.folder.uri,
+        "methods": {"erm": {}, "rcsv": {}},
+        "training": {"steps": 18, "batch_size": 32},
+        "search": {"trials": 8, "seeds": 1},
+    }
+
+
+def test_tune_finds_what_one_process_finds_and_survives_failures(ray_cluster, experiment, tmp_path):
+    expected = tune_here(experiment, tmp_path / "here")["methods"]
+    fixed = {"method": "erm", "optimizer": {"lr": 0.01}}
+    experiment["methods"] |= {
+        "raises": fixed | {"model": {"name": "mlp", "width": 10**15}},
+        "killed": fixed | {"training": {"steps": 10**8}},
+    }
+
+    def kill_the_last_trial():
+        while not all(
+            (tmp_path / "ray/winners" / name / "winner.json").exists() for name in expected
+        ):
+            time.sleep(0.2)
+        for child in psutil.Process().children(recursive=True):
+            if "ImplicitFunc.train" in " ".join(child.cmdline()):
+                child.kill()
+
+    threading.Thread(target=kill_the_last_trial, daemon=True).start()
+    overrides = {"resources": {"cpus": 0.5, "max_concurrent": 2}}
+    found = ray_ood.tune(experiment, out=tmp_path / "ray", overrides=overrides)["methods"]
+    assert {name: found[name] for name in expected} == expected
+    assert "RuntimeError" in found["raises"]["failed"][0]["cause"]
+    assert "process died" in found["killed"]["failed"][0]["cause"]
+
+
+def test_a_busy_cluster_is_not_waited_for_for_ever(ray_cluster, experiment, tmp_path):
+    import ray
+
+    group = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
+    ray.get(group.ready(), timeout=120)
+    try:
+        with pytest.raises(ray_ood.UserError, match="No trial has got its resources"):
+            ray_ood.tune(experiment, out=tmp_path, overrides=["resources.wait_minutes=0.02"])
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def test_a_resnet_fine_tunes_on_waterbirds_through_two_workers(ray_cluster, real_data, tmp_path):
+    metadata = next(real_data("waterbirds").rglob("metadata.csv"))
+    sample = pd.read_csv(metadata).groupby(["split", "y", "place"]).sample(12, random_state=0)
+    for name in sample["img_filename"]:
+        os.makedirs((tmp_path / "source" / name).parent, exist_ok=True)
+        shutil.copyfile(metadata.parent / name, tmp_path / "source" / name)
+    sample.to_csv(tmp_path / "source/metadata.csv", index=False)
+    overrides = {
+        "source": tmp_path / "source",
+        "model": {"name": "timm/resnet18.a1_in1k", "image_size": 64},
+        "optimizer.lr": 1e-4,
+        "training": {"steps": 30, "batch_size": 8, "evaluations": 3},
+        "search": {"trials": 1, "seeds": 0},
+        "resources.cpus": 0.5,
+    }
+    ray_ood.tune("waterbirds", out=tmp_path / "run", methods=["rcsv"], overrides=overrides)
+    losses = pd.read_parquet(tmp_path / "run/trials.parquet")["train_loss"].tolist()
+    assert losses[-1] < 0.6 * losses[0]

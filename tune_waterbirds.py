@@ -1,0 +1,40 @@
+"""Search robust-training methods on Waterbirds.
+
+python tune_waterbirds.py --source DIR
+ray submit clusters/gpu.yaml tune_waterbirds.py
+"""
+
+import argparse
+
+import ray_ood
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Search robust-training methods on Waterbirds.")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as search.trials=8")
+    parser.add_argument("--source", help="the Waterbirds archive or folder; default: download it")
+    parser.add_argument(
+        "--experiment", help="default: waterbirds with GPUs, else waterbirds_frozen"
+    )
+    parser.add_argument("--method", action="append", help="may be repeated; default: all")
+    parser.add_argument("--out", help="a run to begin or continue; default: runs/EXPERIMENT")
+    arguments = parser.parse_intermixed_args()
+
+    if arguments.experiment:
+        experiment, reason = arguments.experiment, "as asked"
+    elif ray_ood.has_gpus():
+        experiment, reason = "waterbirds", "fine-tuning a ResNet-50, since there are GPUs"
+    else:
+        experiment, reason = (
+            "waterbirds_frozen",
+            "heads on a frozen backbone, since there is no GPU",
+        )
+    print(f"Running {experiment}: {reason}.", flush=True)
+    source = [f"source={arguments.source}"] if arguments.source else []
+    overrides = source + arguments.overrides
+    ray_ood.tune(experiment, out=arguments.out, methods=arguments.method, overrides=overrides)
+
+
+if __name__ == "__main__":
+    with ray_ood.as_command():
+        main()
