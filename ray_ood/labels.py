@@ -40,9 +40,13 @@ class Labels:
         return np.bincount(self.label, minlength=len(self.classes))
 
     def keeping(self, needs: Collection[str]) -> "Labels":
-        """These labels without the attribute and environment, unless `needs` names them."""
-        return replace(
-            self,
-            attribute=self.attribute if "attribute" in needs else None,
-            environment=self.environment if "environment" in needs else None,
-        )
+        """These labels without the attribute and environment, unless `needs` names them.
+
+        Where rows have no environment, their attribute serves as one.
+        """
+        kept = replace(self, attribute=self.attribute if "attribute" in needs else None)
+        if "environment" not in needs:
+            return replace(kept, environment=None)
+        if self.environment is None:
+            return replace(kept, environment=self.attribute, environments=self.attributes)
+        return kept

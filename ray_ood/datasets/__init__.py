@@ -6,7 +6,9 @@ from typing import Any
 
 from ray_ood.data.writer import Source
 from ray_ood.datasets.base import Benchmark
+from ray_ood.datasets.colored_mnist import COLORED_MNIST
 from ray_ood.datasets.digits import DIGITS
+from ray_ood.datasets.punctuated_sst2 import PUNCTUATED_SST2
 from ray_ood.datasets.waterbirds import WATERBIRDS
 from ray_ood.errors import UserError, unknown
 from ray_ood.storage import Location
@@ -14,6 +16,8 @@ from ray_ood.storage import Location
 BENCHMARKS: dict[str, Benchmark] = {
     "digits": DIGITS,
     "waterbirds": WATERBIRDS,
+    "colored_mnist": COLORED_MNIST,
+    "punctuated_sst2": PUNCTUATED_SST2,
 }
 
 

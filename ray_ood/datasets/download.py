@@ -86,7 +86,7 @@ def _is_page(start: bytes) -> bool:
 
 @contextlib.contextmanager
 def locate(marker: str, source: Path | None, download: Download) -> Iterator[Path]:
-    """Yield the folder that holds the file `marker`.
+    """Yield the folder that holds the file `marker`, which may be a glob pattern.
 
     `source` is an archive, that folder, or one above it. Without it the archive is downloaded.
     An archive is unpacked for the length of the block only, so none is ever found half unpacked.
@@ -111,7 +111,7 @@ def locate(marker: str, source: Path | None, download: Download) -> Iterator[Pat
 def _holders(top: Path, marker: str) -> list[Path]:
     for pattern in (marker, f"*/{marker}", f"*/*/{marker}"):
         if found := sorted(top.glob(pattern)):
-            return [path.parent for path in found]
+            return list(dict.fromkeys(path.parent for path in found))
     return []
 
 

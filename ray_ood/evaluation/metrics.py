@@ -118,7 +118,8 @@ def average(runs: Sequence[Metrics]) -> Metrics:
     mean = dict(runs[0])
     figures = [name for name, value in mean.items() if isinstance(value, float)]
     mean |= {name: float(np.mean([run[name] for run in runs])) for name in figures}
-    mean["one_class"] = any(run["one_class"] for run in runs)
+    if "one_class" in mean:
+        mean["one_class"] = any(run["one_class"] for run in runs)
     for key in mean.keys() & {"groups", "environments"}:
         mean[key] = [
             cells[0] | {"accuracy": float(np.mean([cell["accuracy"] for cell in cells]))}

@@ -1,9 +1,12 @@
 """Robust-training methods, one to a file. They use torch, and know nothing of Ray or ranks."""
 
+from ray_ood.methods.ail import AIL
 from ray_ood.methods.base import Method
 from ray_ood.methods.erm import ERM, ClassBalancedERM, GroupBalancedERM
+from ray_ood.methods.irm import IRM
 from ray_ood.methods.rcsv import RCSV
 from ray_ood.methods.rcsv_u import RCSVU
+from ray_ood.methods.vrex import VREx
 
 METHODS: dict[str, type[Method]] = {
     "erm": ERM,
@@ -11,4 +14,7 @@ METHODS: dict[str, type[Method]] = {
     "ermrs_yz": GroupBalancedERM,
     "rcsv": RCSV,
     "rcsv_u": RCSVU,
+    "ail": AIL,
+    "irm": IRM,
+    "vrex": VREx,
 }

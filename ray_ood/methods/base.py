@@ -1,7 +1,7 @@
 """A method is a sequence of stages, most often one. A stage is a loss with state."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -27,6 +27,11 @@ class Task:
     seed: int
     # () for one trial, or (members,) for a pack.
     pack: tuple[int, ...] = ()
+    # The dataset's kind of input, and the shape of one row's as the model receives it.
+    kind: str = "features"
+    shape: tuple[int, ...] = ()
+    # The widths of the views that `Whole.features` can give; none for a model on raw pixels.
+    views: Mapping[str, int] = field(default_factory=dict)
 
 
 class Whole(Protocol):
@@ -37,6 +42,21 @@ class Whole(Protocol):
 
     def map(self, function: RowFunction, split: str = "train") -> Tensor:
         """`function` on every row in order, without gradients or dropout."""
+
+    def features(self, view: str | None) -> Tensor:
+        """One of `Task.views` for every training row. None: what the model's head is given."""
+
+
+@dataclass(frozen=True)
+class Inferred:
+    """The environment in which a method put each training row, as one of `count`."""
+
+    count: int
+    environment: Tensor
+    # The row's weight in that environment.
+    weight: Tensor
+    # How far the row lies from the middle of its class's rows there. The nearest are typical.
+    distance: Tensor
 
 
 @dataclass(frozen=True)
@@ -108,12 +128,21 @@ class Method(nn.Module):
         return {"attribute"} if "group_balanced" in dict(config).values() else set()
 
     @classmethod
+    def view_read(cls, config: Any) -> str | None:
+        """The one of `Task.views` that it asks for by name, if any."""
+        return None
+
+    @classmethod
     def check(cls, config: Any, labels: Labels) -> None:
         """Raise a UserError if these settings cannot work on these training labels."""
 
     def stages(self) -> Sequence[Stage]:
         raise NotImplementedError
 
-    def findings(self, whole: Whole) -> dict[str, Tensor]:
-        """What the method inferred about each training row, to be saved with the model."""
-        return {}
+    def finder(self) -> nn.Module | None:
+        """The state from which `findings` follow. It is kept with the model of the best step."""
+        return None
+
+    def findings(self, whole: Whole) -> Inferred:
+        """What a method that has a `finder`, and so does not pack, makes of the training rows."""
+        raise NotImplementedError

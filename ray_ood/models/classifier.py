@@ -83,6 +83,13 @@ def check_own_model(settings: ModelSettings, inputs: Inputs) -> None:
         raise unknown("view", settings.view, inputs.views)
 
 
+def feature_views(model: Classifier, inputs: Inputs) -> dict[str, int]:
+    """The width of each view of features: the backbone's, the data's, or none on raw pixels."""
+    if isinstance(model.encoder, Pretrained):
+        return model.encoder.backbone.widths()
+    return {name: shape[0] for name, shape in inputs.views.items() if inputs.kind == "features"}
+
+
 # A process keeps the last backbone from one trial to the next.
 @lru_cache(maxsize=1)
 def _pretrained_backbone(name: str, kind: str) -> Backbone:

@@ -12,6 +12,8 @@ from ray_ood.console import out
 from ray_ood.data.dataset import Dataset
 
 _MOST_GROUPS = 24
+_MOST_ENVIRONMENTS = 10
+_MOST_TYPICAL = 4
 _HEADLINES = {
     "worst_group": "worst group",
     "worst_environment": "worst environment",
@@ -79,6 +81,10 @@ def print_results(results: Mapping[str, Any]) -> None:
         _print_configurations(won)
         _print_groups_accuracy(won)
         _print_headlines(won)
+        _print_environments(won)
+    for name, entry in won.items():
+        if "findings" in entry:
+            _print_findings(name, entry["findings"])
     remarks = [*results["data"]["notes"]]
     for name, entry in results["methods"].items():
         remarks += _remarks(name, entry)
@@ -147,6 +153,41 @@ def _print_headlines(won: Mapping[str, Any]) -> None:
         labels = "+".join(entry["labels_used"]["train"][1:]) or "labels only"
         table.add_row(name, labels, *(figure(entry["test"], key) for key in shown))
     show(f"Test accuracy (%), {_basis(won)}", table)
+
+
+def _print_environments(won: Mapping[str, Any]) -> None:
+    across = {name: e["all_environments"] for name, e in won.items() if "all_environments" in e}
+    if not across:
+        return
+    cells = next(iter(across.values()))["environments"]
+    headers = ["\n".join(filter(None, [cell["split"], cell["environment"]])) for cell in cells]
+    shown = len(cells) if len(cells) <= _MOST_ENVIRONMENTS else 0
+    table = new_table(["study"], [*headers[:shown], "lowest"])
+    for name, metrics in across.items():
+        row = [percent(cell["accuracy"]) for cell in metrics["environments"][:shown]]
+        table.add_row(name, *row, figure(metrics, "worst_environment"))
+    show(f"Accuracy in every environment (%), {_basis(won)}", table)
+
+
+def _print_findings(name: str, findings: Mapping[str, Any]) -> None:
+    explained = findings["attribute_explained"]
+    overlaps = {"minority_share": "minority\nrows (%)", "minority_recall": "of all\nminority (%)"}
+    overlaps = {} if explained is None else overlaps
+    table = new_table(["environment", "most typical rows"], ["rows", *overlaps.values()])
+    for found in findings["environments"]:
+        firsts = {row["label"]: row for row in reversed(found["typical"])}
+        typical = [
+            f"{row['name']} ({', '.join(filter(None, [row['label'], row['attribute']]))})"
+            for row in list(reversed(firsts.values()))[:_MOST_TYPICAL]
+        ]
+        shares = [percent(found[key]) for key in overlaps]
+        table.add_row(str(found["environment"]), "\n".join(typical), f"{found['n']:,}", *shares)
+    show(f"What the saved model of {name} found in the training rows", table)
+    if explained is not None:
+        say(
+            f"Within each class, these explain {percent(explained)}% of the attribute's entropy. "
+            "A minority row lacks its class's commonest attribute."
+        )
 
 
 def _remarks(name: str, entry: Mapping[str, Any]) -> list[str]:

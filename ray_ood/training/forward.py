@@ -1,7 +1,7 @@
 """Runs a method's row functions on this rank's rows, and joins the ranks' outputs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from ray_ood.data.feed import Feed, share
 from ray_ood.hardware import autocast
 from ray_ood.methods.step import RowFunction, Share
 from ray_ood.models.classifier import Classifier
+from ray_ood.models.encoders import Pretrained
 from ray_ood.models.frozen import to_device
 from ray_ood.training.team import Team
 
@@ -39,7 +40,7 @@ class BatchForward:
         self, own: Share, slots: int, team: Team, precision: Precision, micro_batch: int | None
     ) -> None:
         self.own, self.slots, self.team, self.precision = own, slots, team, precision
-        self.micro_batch = micro_batch
+        self.micro_batch = None if own.inputs is None else micro_batch
         self.deferred: list[tuple[RowFunction, Tensor, int]] = []
 
     def __call__(self, function: RowFunction) -> Tensor:
@@ -57,8 +58,7 @@ class BatchForward:
         torch.manual_seed(seed)  # Both passes must drop the same units.
         for start in range(0, len(self.own.rows), self.micro_batch):
             part = slice(start, start + self.micro_batch)
-            inputs = None if self.own.inputs is None else self.own.inputs[part]
-            piece = Share(inputs, self.own.rows[part], self.own.slots[part])
+            piece = Share(self.own.inputs[part], self.own.rows[part], self.own.slots[part])
             yield _call(function, piece, self.team.device, self.precision)
 
     def replay(self) -> None:
@@ -104,6 +104,15 @@ class SplitForward:
             module.train(mode)
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -2)
         return self.team.gather(joined, total)
+
+    def features(self, view: str | None) -> Tensor:
+        encoder = self.model.encoder
+        if view is None:
+            return self.map(lambda rows: encoder(rows.inputs))
+        if isinstance(encoder, Pretrained):
+            return self.map(lambda rows: encoder.backbone(rows.inputs)[view])
+        feed = replace(self.feed, dataset=self.feed.dataset.viewed(view))
+        return replace(self, feed=feed).map(lambda rows: rows.inputs)
 
     def logits(self, split: str) -> np.ndarray:
         return self.map(lambda rows: self.model(rows.inputs), split).cpu().numpy()

@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from ray_ood.data.dataset import Dataset
 from ray_ood.methods.base import Stage, Task
-from ray_ood.models.classifier import build_classifier
+from ray_ood.models.classifier import build_classifier, feature_views
 from ray_ood.training.optimizers import PackOptimizer, SingleOptimizer
 from ray_ood.training.trial import Trial
+
+FINDER = "finder"
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -40,6 +42,9 @@ class Learner:
             steps=first.training.total_steps(len(labels)),
             seed=first.training.seed,
             pack=pack,
+            kind=dataset.manifest.inputs.kind,
+            shape=dataset.shape,
+            views=feature_views(self.model, dataset.manifest.inputs),
         )
         self.method = first.method([trial.config for trial in trials], task)
         self.model.to(device, self.dtype, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
@@ -64,10 +69,13 @@ class Learner:
         return [parameter for optimizer in self.optimizers for parameter in optimizer.parameters]
 
     def weights(self, member: int) -> dict[str, Tensor]:
-        """A copy of one member's weights, as a single classifier would hold them."""
+        """A copy of one member's weights, as a single classifier holds them, and any finder."""
+        tensors = dict(self.model.state_dict())
+        if (finder := self.method.finder()) is not None:
+            tensors |= prefixed(FINDER, finder.state_dict())
         return {
             name: (tensor[member] if self._per_member(name) else tensor).to("cpu", copy=True)
-            for name, tensor in self.model.state_dict().items()
+            for name, tensor in tensors.items()
         }
 
     def _per_member(self, name: str) -> bool:

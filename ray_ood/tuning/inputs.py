@@ -13,7 +13,7 @@ from ray_ood.datasets import BENCHMARKS, read_benchmark
 from ray_ood.errors import UserError, unknown
 from ray_ood.evaluation.selection import RULES
 from ray_ood.methods import METHODS
-from ray_ood.models.classifier import build_classifier, check_own_model
+from ray_ood.models.classifier import build_classifier, check_own_model, feature_views
 from ray_ood.storage import Folder, cache_folder
 from ray_ood.tuning.experiment import Experiment
 
@@ -78,6 +78,8 @@ def with_rule(experiment: Experiment, manifest: Manifest) -> Experiment:
 def check_studies(experiment: Experiment, dataset: Dataset) -> None:
     """Refuse a method that lacks its labels, and a model that cannot read the inputs."""
     known, labels = _known(dataset.manifest, "train"), dataset.labels("train")
+    if "attribute" in known:
+        known.add("environment")  # See `Labels.keeping`.
     inputs, checked = dataset.manifest.inputs, set()
     for study in experiment.studies:
         for trial in study.extremes():
@@ -91,9 +93,10 @@ def check_studies(experiment: Experiment, dataset: Dataset) -> None:
             trial.method.check(trial.config, labels.keeping(needs))
             if trial.training.augment and (experiment.embed or inputs.kind != "images"):
                 raise UserError("training.augment is for image files. Leave it out for this data.")
-            if trial.model in checked:
+            read = trial.method.view_read(trial.config)
+            if (trial.model, read) in checked:
                 continue
-            checked.add(trial.model)
+            checked.add((trial.model, read))
             if experiment.embed and trial.model.is_backbone:
                 raise UserError(
                     f"The experiment embeds its data, so the model cannot be '{trial.model.name}'. "
@@ -103,7 +106,9 @@ def check_studies(experiment: Experiment, dataset: Dataset) -> None:
             if experiment.embed:  # The views are not known until the backbone has run.
                 view = trial.model.view or "features"
                 check_own_model(trial.model, Inputs(kind="features", views={view: (1,)}))
-            elif trial.model.is_backbone:
-                build_classifier(trial.model, dataset, seed=0)
+            elif trial.model.is_backbone or read:
+                views = feature_views(build_classifier(trial.model, dataset, seed=0), inputs)
+                if read and read not in views:
+                    raise unknown("view", read, views, f"methods.{study.name}")
             else:
                 check_own_model(trial.model, inputs)

@@ -5,15 +5,19 @@ import traceback
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
 from ray_ood.data.dataset import Dataset
 from ray_ood.errors import summary
 from ray_ood.evaluation.selection import Rule
 from ray_ood.models.saving import save_model
 from ray_ood.storage import Folder
 from ray_ood.training.checkpoint import FILE as CHECKPOINT
+from ray_ood.training.learner import FINDER, under
 from ray_ood.training.loop import Loop, Surroundings
 from ray_ood.training.pruning import Pruner
 from ray_ood.training.trial import Trial
+from ray_ood.tuning.findings import save_findings
 from ray_ood.tuning.records import FAILURE, FORMAT, Record, write_records
 
 MODEL = "model"
@@ -63,13 +67,23 @@ class TrainJob(Job):
         around = replace(around, checkpoints=self.folder, shared_stages=self.shared_stages)
         loop = Loop(self.trials, self.dataset, self.rule, self.pruner, around)
         board = loop.run()
+        if (leader := board.leader) is not None:
+            self._save(loop, self.trials[leader], board.best_weights[leader])
         if around.team.rank != 0:
             return
-        if (leader := board.leader) is not None:
-            weights, settings = board.best_weights[leader], self.trials[leader].model
-            model = loop.learner.model
-            save_model(self.folder / MODEL, model, weights, settings, self.dataset.manifest)
         seconds = (time.monotonic() - started) / len(self.trials)
         results = zip(self.numbers, self.params, board.outcomes, strict=True)
         write_records(self.folder, [Record(*result, seconds) for result in results])
         self.folder.delete(CHECKPOINT)
+
+    def _save(self, loop: Loop, trial: Trial, best: dict[str, Tensor]) -> None:
+        """Every rank calls this, since all of them read the rows for the method's findings."""
+        method, folder = loop.learner.method, self.folder / MODEL
+        if (finder := method.finder()) is not None:
+            finder.load_state_dict(under(FINDER, best))
+            inferred = method.findings(loop.whole)
+            if loop.team.rank == 0:
+                save_findings(folder, inferred, finder.state_dict(), self.dataset)
+        if loop.team.rank == 0:
+            weights = {name: best[name] for name in loop.learner.model.state_dict()}
+            save_model(folder, loop.learner.model, weights, trial.model, self.dataset.manifest)

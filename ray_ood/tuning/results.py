@@ -31,7 +31,7 @@ def write_results(run: Run, data: Manifest, select: str) -> dict[str, Any]:
             "notes": data.notes,
             "splits": list(data.splits),
         },
-        "methods": {name: _entry(run, *pair, select) for name, pair in studies.items()},
+        "methods": {name: _entry(run, *pair, select, data) for name, pair in studies.items()},
         "versions": {
             "python": platform.python_version(),
             **{name: metadata.version(name) for name in ("ray-ood", "ray", "torch", "optuna")},
@@ -43,7 +43,9 @@ def write_results(run: Run, data: Manifest, select: str) -> dict[str, Any]:
     return {"format": FORMAT, **results}
 
 
-def _entry(run: Run, study: Study, records: list[Record], select: str) -> dict[str, Any]:
+def _entry(
+    run: Run, study: Study, records: list[Record], select: str, data: Manifest
+) -> dict[str, Any]:
     statuses = [record.outcome.status for record in records]
     entry: dict[str, Any] = {
         "method": study.method,
@@ -68,8 +70,11 @@ def _entry(run: Run, study: Study, records: list[Record], select: str) -> dict[s
     winner = folder.read_json(winners.WINNER, winners.FORMAT)
     del winner["format"], winner["seeds_asked"]
     trial = study.trial(next(r.params for r in records if r.number == winner["trial"]))
+    needs = trial.method.needs(trial.config)
+    if "environment" in needs and not data.splits["train"].known["environment"]:
+        needs = needs - {"environment"} | {"attribute"}
     used = {
-        "train": ["label", *sorted(trial.method.needs(trial.config))],
+        "train": ["label", *sorted(needs)],
         "validation": ["label", *filter(None, [RULES[select].needs])],
     }
     where = folder.uri.removeprefix(f"{run.folder.uri}/")

@@ -9,12 +9,14 @@ import pyarrow as pa
 from ray_ood.config.files import dump_yaml
 from ray_ood.data.arrays import to_arrow
 from ray_ood.data.feed import Feed
+from ray_ood.evaluation.environments import across_environments
 from ray_ood.evaluation.metrics import Metrics, Scores, average
 from ray_ood.models.saving import load_model
 from ray_ood.storage import Folder
 from ray_ood.training.forward import SplitForward, resolve_precision
 from ray_ood.training.loop import Surroundings
 from ray_ood.training.trial import Trial
+from ray_ood.tuning.findings import summarise_findings
 from ray_ood.tuning.jobs import Job
 
 FORMAT = 1
@@ -49,9 +51,10 @@ class ScoreJob(Job):
                 self.target.write(name, self.saved.read(name))
         self.target.write("experiment.yaml", dump_yaml(self.experiment))
         self.target.write_table("logits.parquet", FORMAT, self._table(logits))
-        self.target.write_json(
-            WINNER, FORMAT, self.facts | outer | {"seeds": seeds, "saved": saved}
-        )
+        winner = self.facts | outer | {"seeds": seeds, "saved": saved}
+        if findings := summarise_findings(self.target, self.dataset):
+            winner["findings"] = findings
+        self.target.write_json(WINNER, FORMAT, winner)
 
     def _logits(self, folder: Folder, around: Surroundings) -> dict[str, np.ndarray]:
         team, settings = around.team, self.trial.model
@@ -60,20 +63,27 @@ class ScoreJob(Job):
         feed = Feed(dataset, around.read, team.rank, team.world)
         precision = resolve_precision(self.trial.training.precision, settings)
         forward = SplitForward(model, feed, team, precision)
-        splits = [split for split in dataset.manifest.splits if split != "train"]
+        # The training rows cost a pass, and say something only where they have environments.
+        with_train = dataset.manifest.splits["train"].known["environment"]
+        splits = [split for split in dataset.manifest.splits if with_train or split != "train"]
         return {split: forward.logits(split) for split in splits}
 
     def _metrics(self, logits: dict[str, np.ndarray]) -> dict[str, Metrics]:
         train_groups = self.dataset.labels("train").group_counts()
-        return {
+        metrics = {
             split: Scores(values, self.dataset.labels(split), train_groups).metrics()
             for split, values in logits.items()
         }
+        if across := across_environments(metrics):
+            metrics["all_environments"] = across
+        return metrics
 
     def _table(self, logits: dict[int, dict[str, np.ndarray]]) -> pa.Table:
         tables = []
         for seed, by_split in logits.items():
             for split, values in by_split.items():
+                if split == "train":
+                    continue
                 rows = self.dataset.columns(split, ["row_id", "name", "label", "attribute"])
                 columns = {
                     "split": pa.repeat(split, len(values)),

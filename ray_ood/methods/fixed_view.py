@@ -1,0 +1,57 @@
+"""One vector for each training row, which stays the same while the classifier learns."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from ray_ood.methods.base import Task, Whole
+from ray_ood.methods.step import Share
+from ray_ood.models.classifier import Classifier
+
+# Image files are pooled to this many pixels a side.
+_SIDE = 16
+
+
+class FixedView(nn.Module):
+    """Raw pixels in [0, 1], or standardised features: the data's, or a backbone's at the start.
+
+    Where the batch holds the vectors they are read from it. Otherwise they are `kept` by row id.
+    """
+
+    vectors: Tensor
+
+    def __init__(self, task: Task, view: str | None) -> None:
+        super().__init__()
+        self.view, self.pixels = view, not task.views
+        if self.pixels:
+            self.kept = task.kind == "images"
+            self.width = task.shape[0] * _SIDE**2 if self.kept else math.prod(task.shape)
+        else:
+            self.kept = task.encoder_learns or view is not None
+            self.width = task.width if view is None else task.views[view]
+        self.register_buffer("vectors", torch.zeros(len(task.labels) * self.kept, self.width))
+
+    def keep(self, whole: Whole) -> None:
+        """Read the training rows. Call this before the classifier's first step."""
+        if not self.kept:
+            return
+        if self.pixels:
+            self.vectors.copy_(whole.map(self._pooled))
+            return
+        self.vectors.copy_(whole.features(self.view))
+        deviation, mean = torch.std_mean(self.vectors, 0, correction=0)
+        self.vectors.sub_(mean).div_(torch.where(deviation > 1e-6 * mean.abs(), deviation, 1))
+
+    def _pooled(self, share: Share) -> Tensor:
+        pixels = share.inputs.to(self.vectors.dtype) / 255
+        return nn.functional.adaptive_avg_pool2d(pixels, _SIDE).flatten(1)
+
+    def forward(self, share: Share, model: Classifier) -> Tensor:
+        if self.kept:
+            return self.vectors[share.rows]
+        inputs: Tensor = share.inputs
+        if self.pixels:
+            return inputs.flatten(1).to(self.vectors.dtype).div_(255)
+        features: Tensor = model.encoder(inputs)
+        return features

@@ -1,0 +1,29 @@
+# AIL on Colored MNIST, beside ERM, and beside IRM and V-REx, which are given the environments.
+data: colored_mnist
+prepare: {label_noise: 0.25}
+model: {name: mlp, width: 64, depth: 2}
+methods:
+  erm: {}
+  ail:
+    lambda: {loguniform: [0.1, 10]}
+    clusters: {int: [2, 9]}
+    beta: {choice: [0, 0.001, 0.002, 0.003]}
+    adversary_steps: 150
+  # These two must tell e = 0.1 from e = 0.2, which takes large batches and a long first stage.
+  irm: &given
+    lambda: {loguniform: [250, 1000], default: 500}
+    anneal: 0.7
+    l2: {loguniform: [1e-4, 5e-4], default: 2e-4}
+    optimizer: {lr: {loguniform: [1.5e-3, 3e-3], default: 2e-3}, weight_decay: 0}
+    training: {batch_size: 5000}
+  vrex:
+    <<: *given
+    lambda: {loguniform: [700, 5000], default: 1500}
+    l2: {loguniform: [2e-4, 1e-3], default: 5e-4}
+optimizer:
+  name: adam
+  lr: {loguniform: [2e-3, 1e-2], default: 5e-3}
+  weight_decay: {loguniform: [3e-4, 3e-3], default: 1e-3}
+  schedule: linear
+training: {steps: 500, batch_size: 1024, evaluations: 15}
+search: {trials: 16, select: worst_environment, seeds: 3}
