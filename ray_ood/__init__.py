@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 from ray_ood.errors import UserError, as_command
 
 if TYPE_CHECKING:
-    from ray_ood.commands.catalogue import catalogue as list  # noqa: F401
+    from ray_ood.commands.catalogue import catalogue
     from ray_ood.commands.datasets import embed, prepare
     from ray_ood.commands.search import has_gpus, train, tune
+
+    list = catalogue
 
 __version__ = "0.1.0"
 # `list` is public too, but a star import of it would hide the built-in.

@@ -118,13 +118,11 @@ class Embedding:
         if missing := [chunk for chunk in chunks if chunk.file not in cached]:
             self._compute(missing)
         views = {name: view.shape[1:] for name, view in self._views(chunks[0]).items()}
-        description = Description(
-            **{key: value for key, value in manifest if key in Description.model_fields}
-            | {
-                "inputs": Inputs(kind="features", views=views),
-                "origin": manifest.origin | {"backbone": self.backbone},
-            }
-        )
+        changed = {
+            "inputs": Inputs(kind="features", views=views),
+            "origin": manifest.origin | {"backbone": self.backbone},
+        }
+        description = Description.model_validate(dict(manifest) | changed)
         return write_dataset(Source(description, self._rows(chunks)), out)
 
     def _compute(self, chunks: list[_Chunk]) -> None:

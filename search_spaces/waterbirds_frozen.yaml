@@ -6,8 +6,12 @@ methods:
   erm: {}
   ermrs_y: {}
   ermrs_yz: {}
-  rcsv: {}
+  rcsv:
+    lambda: {loguniform: [0.1, 30], default: 1}
   rcsv_u: {}
-optimizer: {name: sgd, lr: {loguniform: [1e-4, 1e-2]}, weight_decay: {loguniform: [1e-3, 3]}}
+optimizer:
+  name: sgd
+  lr: {loguniform: [3e-5, 1e-2], default: 3e-4}
+  weight_decay: {loguniform: [1e-3, 10], default: 1}
 training: {steps: 1500, batch_size: 128}
-search: {trials: 64, select: worst_group, seeds: 3}
+search: {trials: 256, select: worst_group, seeds: 3}

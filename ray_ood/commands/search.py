@@ -14,9 +14,10 @@ from ray_ood.config.files import Overrides
 from ray_ood.config.sections import HEADS
 from ray_ood.console import note
 from ray_ood.data.dataset import Dataset
+from ray_ood.data.feed import read_ahead
 from ray_ood.embedding import Embedding
 from ray_ood.errors import UserError
-from ray_ood.hardware import pick_device
+from ray_ood.hardware import pick_device, use_threads
 from ray_ood.reporting.live import LiveTable
 from ray_ood.reporting.tables import print_results, say
 from ray_ood.storage import Folder, Location
@@ -142,9 +143,9 @@ def _sweep(
                     run_on_tune(sweep, layout, run.scratch, experiment.resources.wait_minutes)
             else:
                 threads = torch.get_num_threads()
-                torch.set_num_threads(max(1, int(layout.cpus)))
                 try:
-                    sweep.run_here(Surroundings(Team(device=pick_device(layout.gpus))))
+                    read = read_ahead(use_threads(layout.cpus))
+                    sweep.run_here(Surroundings(Team(device=pick_device(layout.gpus)), read))
                 finally:
                     torch.set_num_threads(threads)
     run.scratch.delete()

@@ -1,7 +1,9 @@
 """Feeds one rank its share of a plan, in blocks that any reader can fetch."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -29,6 +31,24 @@ Reader = Callable[[Dataset, Blocks], Iterator[np.ndarray]]
 def read_here(dataset: Dataset, blocks: Blocks) -> Iterator[np.ndarray]:
     for index in range(len(blocks)):
         yield dataset.inputs(*blocks[index])
+
+
+def read_ahead(threads: int) -> Reader:
+    """A reader that decodes the next blocks of images in threads, while the model trains."""
+
+    def read(dataset: Dataset, blocks: Blocks) -> Iterator[np.ndarray]:
+        if dataset.manifest.inputs.kind != "images":
+            yield from read_here(dataset, blocks)
+            return
+        with ThreadPoolExecutor(threads) as pool:
+            ahead: deque[Future[np.ndarray]] = deque()
+            for index in range(len(blocks)):
+                ahead.append(pool.submit(dataset.inputs, *blocks[index]))
+                if len(ahead) > threads:
+                    yield ahead.popleft().result()
+            yield from (block.result() for block in ahead)
+
+    return read
 
 
 def share(slots: int, rank: int, world: int) -> np.ndarray:

@@ -23,7 +23,8 @@ def _read(dataset: Dataset, blocks: Blocks, indices: range) -> Iterator[pa.Table
 
 
 def _read_shared(shared: "ray.ObjectRef[Any]", indices: range) -> Iterator[pa.Table]:
-    return _read(*ray.get(shared), indices)
+    dataset, blocks = ray.get(shared)
+    return _read(dataset, blocks, indices)
 
 
 class _PlannedRows(Datasource):

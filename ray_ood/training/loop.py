@@ -27,7 +27,7 @@ from ray_ood.training.sharing import SharedStage
 from ray_ood.training.team import Team
 from ray_ood.training.trial import Outcome, Trial
 
-# Told the share of the steps that is done, and the best score so far. All ranks call it together.
+# Told the share of the steps that is done, and the best score so far.
 Report = Callable[[float, float | None], None]
 
 
@@ -173,7 +173,7 @@ class Loop:
                 tensors |= prefixed(f"best.{trial}", weights)
             Checkpoint(index, step, self.board.outcomes, tensors).save(self.around.checkpoints)
             self.saved_at = time.monotonic()
-        if self.team.agree(now - self.reported_at >= self.around.report_seconds):
+        if now - self.reported_at >= self.around.report_seconds:
             leader = self.board.leader
             best = None if leader is None else self.board.outcomes[leader].at_best("score")
             self.around.report(taken / sum(self.lengths), best)

@@ -20,18 +20,17 @@ def rate_factor(schedule: str, step: int, steps: int) -> float:
 class SingleOptimizer:
     def __init__(self, parameters: Sequence[Tensor], settings: OptimizerSettings) -> None:
         self.parameters, self.settings = parameters, settings
-        options = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
+        lr, decay = settings.lr, settings.weight_decay
         self.optimizer: torch.optim.Optimizer
         if settings.name == "sgd":
-            # Fused SGD fails where some parameters get their first gradient later than others.
+            fused = parameters[0].is_cuda
             self.optimizer = torch.optim.SGD(
-                parameters, settings.lr, settings.momentum, weight_decay=settings.weight_decay
+                parameters, lr, settings.momentum, weight_decay=decay, fused=fused
             )
         else:
             kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
-            self.optimizer = kind(
-                parameters, betas=(settings.momentum, _SECOND_MOMENTUM), **options
-            )  # type: ignore[arg-type]
+            betas = (settings.momentum, _SECOND_MOMENTUM)
+            self.optimizer = kind(parameters, lr, betas, weight_decay=decay, fused=True)
 
     def step(self, step: int, steps: int) -> None:
         factor = rate_factor(self.settings.schedule, step, steps)

@@ -36,7 +36,7 @@ class Team:
         """Join the ranks' outputs [..., share, width] into `rows` rows, dropping the padding."""
         if self.world == 1:
             return share
-        whole: Tensor = _Gather.apply(share, self.rank, self.world)  # type: ignore[no-untyped-call]
+        whole: Tensor = _Gather.apply(share, self.rank, self.world)
         return whole[..., :rows, :]
 
     def average_gradients(self, parameters: Iterable[Tensor]) -> None:

@@ -1,9 +1,14 @@
-"""Runs a function on the data-parallel workers of a Ray Train `TorchTrainer`."""
+"""A Ray Train `TorchTrainer` whose data-parallel workers stay warm from one trial to the next.
+
+Starting one costs half a minute of imports. So its workers take trials from a mailbox, keeping
+their imports, shards and backbone, until it is closed or has been idle for a while.
+"""
 
 import contextlib
 import os
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,9 +21,16 @@ from ray.train.torch import config as torch_config
 
 from ray_ood import cluster
 from ray_ood.data.stream import read_streamed
+from ray_ood.hardware import use_threads
+from ray_ood.mailbox import Mailbox
 from ray_ood.storage import Folder
-from ray_ood.training.loop import Surroundings
+from ray_ood.training.loop import Report, Surroundings
 from ray_ood.training.team import Team
+
+Work = Callable[[Surroundings], None]
+# Idle workers hold resources that a trial elsewhere may be waiting for.
+_IDLE_SECONDS = 30
+_CLOSING_SECONDS = 20
 
 
 class _FileBackend(torch_config._TorchBackend):
@@ -48,47 +60,83 @@ class _FileConfig(ray.train.torch.TorchConfig):
         return _FileBackend
 
 
-def _report(done: float, best: float | None) -> None:
-    ray.train.report({"done_share": done, "best": best})
-
-
-def _on_worker(function: Callable[[Surroundings], None], cpus: float) -> None:
+def _serve(mailbox: Any, cpus: float) -> None:
+    """The training function of every worker."""
     context = ray.train.get_context()
-    threads = max(1, int(cpus))
-    torch.set_num_threads(threads)
     team = Team(context.get_world_rank(), context.get_world_size(), ray.train.torch.get_device())
-    function(Surroundings(team, partial(read_streamed, readers=threads), _report, 5.0))
+    read = partial(read_streamed, readers=use_threads(cpus))
+
+    def report(done: float, best: float | None) -> None:
+        if team.rank == 0:
+            mailbox.tell.remote((done, best))
+
+    while (work := ray.get(mailbox.take.remote(team.rank))) is not None:
+        ray.cloudpickle.loads(work)(Surroundings(team, read, report))
+        if team.device.type == "cuda":
+            torch.cuda.empty_cache()
+        mailbox.finish.remote()
 
 
-def run_on_workers(
-    function: Callable[[Surroundings], None],
-    workers: int,
-    cpus: float,
-    gpus: float,
-    storage: Folder,
-    callbacks: Sequence[Any] = (),
-) -> None:
-    """Call `function` on each worker. `storage` takes Ray Train's own files, for this call only."""
-    backend, name = "nccl" if gpus else "gloo", f"train-{uuid.uuid4().hex[:12]}"
-    process_group = ray.train.torch.TorchConfig(backend)
+class WarmTrainer:
+    """`cpus` and `gpus` are for each worker. `storage` takes Ray Train's own files meanwhile."""
+
+    def __init__(self, workers: int, cpus: float, gpus: float, storage: Folder) -> None:
+        self.workers, self.cpus, self.gpus, self.storage = workers, cpus, gpus, storage
+        self.mailbox: Any = None
+        self.fitting: Future[None] | None = None
+
+    def run(self, work: Work, report: Report = lambda done, best: None) -> None:
+        """Call `work` on every worker. If it raises, so does this, and the workers are replaced."""
+        message = ray.cloudpickle.dumps(work)
+        while not (self._is_alive() and ray.get(self.mailbox.post.remote(message))):
+            self.close()
+            self._start()
+        while (event := ray.get(self.mailbox.hear.remote())) is not None:
+            if event == "stopped":
+                assert self.fitting is not None
+                raise self.fitting.exception() or RuntimeError("the workers stopped")
+            report(*event)
+
+    def close(self) -> None:
+        """Let the workers end, so that Ray Train gives their resources back."""
+        if self.fitting is not None:
+            self.mailbox.close.remote()
+            with contextlib.suppress(TimeoutError):
+                self.fitting.exception(_CLOSING_SECONDS)
+        self.mailbox = self.fitting = None
+
+    def _is_alive(self) -> bool:
+        return self.fitting is not None and not self.fitting.done()
+
+    def _start(self) -> None:
+        actor = ray.remote(num_cpus=0)(Mailbox)
+        self.mailbox = actor.remote(self.workers, _IDLE_SECONDS)
+        thread = ThreadPoolExecutor(1)
+        self.fitting = thread.submit(self._fit, self.mailbox)
+        thread.shutdown(wait=False)
+
+    def _fit(self, mailbox: Any) -> None:
+        cpus, gpus, name = self.cpus, self.gpus, f"train-{uuid.uuid4().hex[:12]}"
+        try:
+            ray.train.torch.TorchTrainer(
+                lambda: _serve(mailbox, cpus),
+                torch_config=_process_group("nccl" if gpus else "gloo", name),
+                scaling_config=ray.train.ScalingConfig(
+                    num_workers=self.workers,
+                    use_gpu=gpus > 0,
+                    resources_per_worker={"CPU": cpus, **({"GPU": gpus} if gpus else {})},
+                ),
+                run_config=ray.train.RunConfig(name, self.storage.uri),
+            ).fit()
+        except ray.train.WorkerGroupError as error:
+            # The other ranks fail only because they lost the one that failed first.
+            causes = sorted(error.worker_failures.values(), key=lambda e: "gloo" in str(e).lower())
+            raise causes[0] if causes else error from error
+        finally:
+            mailbox.stop.remote()
+
+
+def _process_group(backend: str, name: str) -> Any:
     if scratch := cluster.local_scratch():
-        process_group = _FileConfig(backend, init_method=f"file://{os.path.join(scratch, name)}")
-    trainer = ray.train.torch.TorchTrainer(
-        lambda: _on_worker(function, cpus),
-        torch_config=process_group,
-        scaling_config=ray.train.ScalingConfig(
-            num_workers=workers,
-            use_gpu=gpus > 0,
-            resources_per_worker={"CPU": cpus, **({"GPU": gpus} if gpus else {})},
-        ),
-        run_config=ray.train.RunConfig(name, storage.uri, callbacks=list(callbacks)),
-    )
-    try:
-        # A report waits for the controller's next poll, which by default is 2 s away.
-        with cluster.environment({"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25"}):
-            trainer.fit()
-    except ray.train.WorkerGroupError as error:
-        raise next(iter(error.worker_failures.values()), error) from error
-    finally:
-        with contextlib.suppress(OSError):
-            storage.delete(name)
+        return _FileConfig(backend, init_method=f"file://{os.path.join(scratch, name)}")
+    return ray.train.torch.TorchConfig(backend)

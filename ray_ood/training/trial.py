@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ray_ood.config.sections import HEADS, ModelSettings, OptimizerSettings, TrainingSettings
 from ray_ood.config.settings import Settings
-from ray_ood.methods import Method
+from ray_ood.methods.base import Method
 
 SECTIONS: dict[str, type[Settings]] = {
     "model": ModelSettings,

@@ -89,7 +89,7 @@ class Experiment:
 
 
 def _unknown_key(key: str) -> UserError:
-    sections = {**SECTIONS, "search": SearchSettings, "resources": ResourceSettings}
+    sections = SECTIONS | {"search": SearchSettings, "resources": ResourceSettings}
     homes = [name for name, kind in sections.items() if key in kind.names()]
     homes += [f"methods.{name}" for name, method in METHODS.items() if key in method.Config.names()]
     if homes:

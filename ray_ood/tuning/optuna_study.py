@@ -1,8 +1,12 @@
 """Optuna's view of a study, rebuilt from the trials' records whenever it is needed."""
 
+import contextlib
+import json
+import sqlite3
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +16,9 @@ from optuna.distributions import (
     CategoricalDistribution,
     FloatDistribution,
     IntDistribution,
+    distribution_to_json,
 )
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from ray_ood.config.ranges import Range
@@ -20,6 +26,9 @@ from ray_ood.tuning.records import Record
 from ray_ood.tuning.study import Params, Study
 
 _RANDOM_TRIALS = 8
+_MOST_EVIDENCE = 128
+# TPE steers clear of the points that it has just given, which also adds them to its evidence.
+_ASKS_TOGETHER = 64
 
 
 def _distribution(span: Range) -> BaseDistribution:
@@ -52,22 +61,41 @@ def _frozen(record: Record, space: dict[str, BaseDistribution], failed: TrialSta
     )
 
 
+def _evidence(records: Sequence[Record], generator: np.random.Generator) -> list[Record]:
+    """The best trials and a sample of the rest: TPE refits on all that it is given, at every ask."""
+    if len(records) <= _MOST_EVIDENCE:
+        return list(records)
+    ranked = sorted(records, key=lambda record: record.outcome.rank or (-1, -1), reverse=True)
+    best = _MOST_EVIDENCE // 8
+    rest = generator.choice(np.arange(best, len(ranked)), _MOST_EVIDENCE - best, replace=False)
+    return ranked[:best] + [ranked[place] for place in rest]
+
+
 def ask(study: Study, records: Sequence[Record], first: int, count: int, seed: int) -> list[Params]:
     """The points of trials `first` onwards. They depend on the arguments alone."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     space = _distributions(study)
+    points: list[Params] = []
     # One seed for all waves would repeat the same random points in each.
-    wave_seed = int(np.random.SeedSequence([seed, first]).generate_state(1)[0])
-    with warnings.catch_warnings(action="ignore"):
-        sampler = optuna.samplers.TPESampler(
-            n_startup_trials=_RANDOM_TRIALS, multivariate=True, constant_liar=True, seed=wave_seed
-        )
-    search = optuna.create_study(direction="maximize", sampler=sampler)
-    # TPE ignores failed trials, and would keep trying where they failed. Pruned ones it avoids.
-    search.add_trials(_frozen(record, space, TrialState.PRUNED) for record in records)
-    if first == 0:
-        search.enqueue_trial({k: v for k, v in study.defaults().items() if v in study.ranges[k]})
-    return [search.ask(space).params for _ in range(count)]
+    generator = np.random.default_rng([seed, first])
+    for start in range(0, count, _ASKS_TOGETHER):
+        with warnings.catch_warnings(action="ignore"):
+            sampler = optuna.samplers.TPESampler(
+                n_startup_trials=_RANDOM_TRIALS,
+                multivariate=True,
+                constant_liar=True,
+                seed=int(generator.integers(2**32)),
+            )
+        search = optuna.create_study(direction="maximize", sampler=sampler)
+        # TPE ignores failed trials, and would keep trying where they failed. Pruned ones it avoids.
+        evidence = _evidence(records, generator)
+        search.add_trials(_frozen(record, space, TrialState.PRUNED) for record in evidence)
+        if first + start == 0:
+            search.enqueue_trial(
+                {k: v for k, v in study.defaults().items() if v in study.ranges[k]}
+            )
+        points += [search.ask(space).params for _ in range(min(_ASKS_TOGETHER, count - start))]
+    return points
 
 
 def export(studies: Mapping[str, tuple[Study, Sequence[Record]]]) -> bytes:
@@ -76,9 +104,59 @@ def export(studies: Mapping[str, tuple[Study, Sequence[Record]]]) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "study.db")
         storage = optuna.storages.RDBStorage(f"sqlite:///{path}")
-        for name, (study, records) in studies.items():
-            space = _distributions(study)
-            stored = optuna.create_study(study_name=name, storage=storage, direction="maximize")
-            stored.add_trials(_frozen(record, space, TrialState.FAIL) for record in records)
+        ids = [storage.create_new_study([StudyDirection.MAXIMIZE], name) for name in studies]
         storage.engine.dispose()
+        with contextlib.closing(sqlite3.connect(path)) as database, database:
+            for study_id, (study, records) in zip(ids, studies.values(), strict=True):
+                _insert(database, study_id, _distributions(study), records)
         return path.read_bytes()
+
+
+def _insert(
+    database: sqlite3.Connection,
+    study_id: int,
+    space: dict[str, BaseDistribution],
+    records: Sequence[Record],
+) -> None:
+    """Optuna's `add_trial` takes 20 ms, as long as a packed trial trains; so we fill its tables."""
+
+    def add(table: str, **row: object) -> int | None:
+        statement = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+        return database.execute(statement, tuple(row.values())).lastrowid
+
+    described = {key: distribution_to_json(distribution) for key, distribution in space.items()}
+    for record in records:
+        trial = _frozen(record, space, TrialState.FAIL)
+        start, end = (
+            f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M:%S.%f}"
+            for moment in (record.ended - record.seconds, record.ended)
+        )
+        own = add(
+            "trials",
+            number=record.number,
+            study_id=study_id,
+            state=trial.state.name,
+            datetime_start=start,
+            datetime_complete=end,
+        )
+        for key, value in trial.params.items():
+            stored = space[key].to_internal_repr(value)
+            add(
+                "trial_params",
+                trial_id=own,
+                param_name=key,
+                param_value=stored,
+                distribution_json=described[key],
+            )
+        if trial.value is not None:
+            add("trial_values", trial_id=own, objective=0, value=trial.value, value_type="FINITE")
+        for step, value in trial.intermediate_values.items():
+            add(
+                "trial_intermediate_values",
+                trial_id=own,
+                step=step,
+                intermediate_value=value,
+                intermediate_value_type="FINITE",
+            )
+        for key, value in trial.user_attrs.items():
+            add("trial_user_attributes", trial_id=own, key=key, value_json=json.dumps(value))

@@ -1,6 +1,7 @@
 """The record of a trial: written once, and the truth from which a sweep is rebuilt."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Any
 
 from ray_ood.storage import Folder
@@ -17,6 +18,7 @@ class Record:
     outcome: Outcome
     # The job's time, shared equally among the trials of a pack.
     seconds: float = 0.0
+    ended: float = field(default_factory=time.time)
 
 
 def write_records(folder: Folder, records: list[Record]) -> None:

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from ray_ood.data.manifest import Manifest
 from ray_ood.evaluation.selection import RULES
+from ray_ood.training.trial import Outcome
 from ray_ood.tuning import optuna_study, winners
 from ray_ood.tuning.course import stored_records
 from ray_ood.tuning.records import Record, best_record
@@ -83,7 +85,7 @@ def _entry(
 
 def _trials_table(studies: Mapping[str, tuple[Study, Sequence[Record]]]) -> pa.Table:
     """One row for each evaluation of each trial; a trial that had none has one row."""
-    trials, figures, owners = [], [], []
+    trials, best, outcomes = [], [], []
     for name, (study, records) in studies.items():
         for record in records:
             outcome = record.outcome
@@ -100,13 +102,20 @@ def _trials_table(studies: Mapping[str, tuple[Study, Sequence[Record]]]) -> pa.T
                     **{f"param.{key}": value for key, value in record.params.items()},
                 }
             )
-            rows = zip(*outcome.evaluations.values(), strict=True)
-            evaluations = [dict(zip(outcome.evaluations, row, strict=True)) for row in rows]
-            for place, evaluation in enumerate(evaluations or [{}]):
-                figures.append({"best": place == outcome.best, **evaluation})
-                owners.append(len(trials) - 1)
-    columns = {n: c.take(pa.array(owners, pa.int64())) for n, c in _columns(trials).items()}
-    return pa.table(columns | _columns(figures))
+            outcomes.append(outcome)
+            best += [place == outcome.best for place in range(_rows(outcome))]
+    owners = np.repeat(np.arange(len(trials)), [_rows(outcome) for outcome in outcomes])
+    columns = {name: column.take(owners) for name, column in _columns(trials).items()}
+    columns["best"] = pa.array(best, pa.bool_())
+    for name in dict.fromkeys(name for outcome in outcomes for name in outcome.evaluations):
+        columns[name] = pa.array(
+            [value for o in outcomes for value in o.evaluations.get(name) or [None] * _rows(o)]
+        )
+    return pa.table(columns)
+
+
+def _rows(outcome: Outcome) -> int:
+    return len(outcome.evaluations.get("step", [None]))
 
 
 def _columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, pa.Array]:

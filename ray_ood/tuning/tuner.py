@@ -8,20 +8,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import ray
-import torch
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from ray_ood import cluster
 from ray_ood.errors import UserError
-from ray_ood.hardware import pick_device
 from ray_ood.storage import Folder
-from ray_ood.training.loop import Surroundings
-from ray_ood.training.team import Team
 from ray_ood.tuning.jobs import Job
 from ray_ood.tuning.resources import Layout
 from ray_ood.tuning.sweep import Sweep
+from ray_ood.tuning.trainable import JobTrial
 
 # The run's records are the truth, so Tune need keep no logs or snapshots, nor stop gently.
 _QUIET_TUNE = {
@@ -32,31 +29,6 @@ _QUIET_TUNE = {
     "RAY_AIR_NEW_OUTPUT": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
-
-
-def _report(done: float, best: float | None) -> None:
-    tune.report({"done_share": done, "best": best})
-
-
-def _run_job(config: dict[str, Any]) -> None:
-    """The Tune function. A job that raises leaves its cause, and its process stays warm."""
-    job: Job = ray.cloudpickle.loads(config["job"])
-    layout: Layout = config["layout"]
-    try:
-        if layout.workers:
-            from ray.tune.integration.ray_train import TuneReportCallback
-
-            from ray_ood.training.trainer import run_on_workers
-
-            callbacks = [TuneReportCallback()]
-            run_on_workers(
-                job.run, layout.workers, layout.cpus, layout.gpus, config["scratch"], callbacks
-            )
-        else:
-            torch.set_num_threads(max(1, int(layout.cpus)))
-            job.run(Surroundings(Team(device=pick_device(layout.gpus)), report=_report))
-    except Exception as error:  # One trial's fault must not stop the others.
-        job.fail(error)
 
 
 class _Jobs(Searcher):
@@ -144,12 +116,9 @@ def _quiet() -> Iterator[None]:
 
 
 def run_on_tune(sweep: Sweep, layout: Layout, scratch: Folder, wait_minutes: float) -> None:
-    # Around a TorchTrainer the function only waits. A core reserved for it would be missed by the
-    # workers, for ever on a small machine; but Tune refuses a request for nothing at all.
-    own = {"memory": 1.0} if layout.workers else {"CPU": layout.cpus, "GPU": layout.gpus}
     with _quiet(), cluster.environment({"TUNE_MAX_PENDING_TRIALS_PG": str(layout.concurrency)}):
         tuner = tune.Tuner(
-            tune.with_resources(_run_job, tune.PlacementGroupFactory([own])),
+            JobTrial,
             tune_config=tune.TuneConfig(
                 search_alg=_Jobs(sweep, layout, scratch / "train"),
                 scheduler=_KeepWarm(layout.concurrency),
@@ -162,6 +131,7 @@ def run_on_tune(sweep: Sweep, layout: Layout, scratch: Folder, wait_minutes: flo
                 name="tune",
                 storage_path=scratch.uri,
                 verbose=0,
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 callbacks=[_Watchdog(sweep, wait_minutes)],
             ),
         )

@@ -110,3 +110,15 @@ def test_a_transformer_for_other_inputs_is_refused(tmp_path):
         load_backbone(make_bert(tmp_path / "bert"), "images")
     with pytest.raises(UserError, match="no tokenizer"):
         load_backbone(make_vit(tmp_path / "vit"), "text")
+
+
+@pytest.mark.slow
+def test_texts_are_batched_by_length_and_keep_their_places(tmp_path):
+    from ray_ood.models.backbones.hub import length_cuts
+
+    assert length_cuts(np.array([4, 4, 5, 5, 40, 41, 100]), pass_tokens=64) == [4, 6]
+    assert length_cuts(np.array([4, 5, 6]), pass_tokens=64) == []
+    backbone = load_backbone(make_bert(tmp_path), "text").eval()
+    texts = np.array([["good " * words] for words in (90, 1, 40, 2, 3, 41, 0, 500)], dtype=object)
+    alone = torch.cat([backbone(texts[row : row + 1])["mean_token"] for row in range(len(texts))])
+    assert_same(backbone(texts)["mean_token"], alone, 1e-5)

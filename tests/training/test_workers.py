@@ -1,5 +1,7 @@
 """The number of workers does not change the algorithm. All cases share one TorchTrainer."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -63,7 +65,7 @@ def cases(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[1, 2, 3])
 def traces(request, cases, ray_cluster, tmp_path_factory):
-    from ray_ood.training.trainer import run_on_workers
+    from ray_ood.training.trainer import WarmTrainer
 
     workers, out = request.param, Folder.at(tmp_path_factory.mktemp("traces"))
 
@@ -72,7 +74,8 @@ def traces(request, cases, ray_cluster, tmp_path_factory):
             traced = trace(make_loop(trial, dataset, around=around))
             out.write(f"{name}-{around.team.rank}", pack_tensors(traced))
 
-    run_on_workers(run_cases, workers, 0.25, 0, out / "ray")
+    with contextlib.closing(WarmTrainer(workers, 0.25, 0, out / "ray")) as trainer:
+        trainer.run(run_cases)
     return {
         name: [safetensors.torch.load(out.read(f"{name}-{rank}")) for rank in range(workers)]
         for name in cases

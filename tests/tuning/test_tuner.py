@@ -39,7 +39,7 @@ def test_tune_finds_what_one_process_finds_and_survives_failures(ray_cluster, ex
         ):
             time.sleep(0.2)
         for child in psutil.Process().children(recursive=True):
-            if "ImplicitFunc.train" in " ".join(child.cmdline()):
+            if "JobTrial.train" in " ".join(child.cmdline()):
                 child.kill()
 
     threading.Thread(target=kill_the_last_trial, daemon=True).start()

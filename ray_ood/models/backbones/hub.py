@@ -13,6 +13,8 @@ from ray_ood.errors import UserError
 from ray_ood.models.backbones.base import Backbone, ImageBackbone, token_views, unavailable
 
 MAX_TOKENS = 128
+# What one more forward pass costs, in tokens, on a CPU and on a GPU.
+_PASS_TOKENS = (64, 4096)
 
 
 def _load(name: str, pretrained: bool, companion: Any) -> tuple[Any, Any]:
@@ -93,6 +95,16 @@ class VisionTransformer(ImageBackbone):
         return {"pooled": pooled.flatten(1)}
 
 
+def length_cuts(lengths: np.ndarray, pass_tokens: int) -> list[int]:
+    """Where to cut rows sorted by length, so that each cut saves more padding than a pass costs."""
+    saved = np.arange(1, len(lengths) + 1) * (lengths[-1] - lengths)
+    cut = int(saved.argmax()) + 1
+    if saved[cut - 1] <= pass_tokens:
+        return []
+    later = [cut + place for place in length_cuts(lengths[cut:], pass_tokens)]
+    return [*length_cuts(lengths[:cut], pass_tokens), cut, *later]
+
+
 class TextTransformer(Backbone):
     """Takes raw strings: the tokenizer is part of the architecture, so it is saved with it."""
 
@@ -134,12 +146,23 @@ class TextTransformer(Backbone):
         )
         rows = [tuple(row) if len(row) == 2 else row[0] for row in texts]
         encoded = self.tokenizer.encode_batch_fast(rows)
+        lengths = np.array([max(1, sum(row.attention_mask)) for row in encoded])
+        order = np.argsort(lengths, kind="stable")
+        on_gpu = next(self.parameters()).is_cuda
+        parts = [
+            self._views([encoded[row] for row in rows], int(lengths[rows[-1]]))
+            for rows in np.split(order, length_cuts(lengths[order], _PASS_TOKENS[on_gpu]))
+        ]
+        back = torch.from_numpy(np.argsort(order))
+        return {name: torch.cat([part[name] for part in parts])[back] for name in parts[0]}
+
+    def _views(self, encoded: list[Any], length: int) -> dict[str, Tensor]:
         fields = {"input_ids": "ids", "attention_mask": "attention_mask"}
         if self.architecture["token_types"]:
             fields["token_type_ids"] = "type_ids"
         device = next(self.parameters()).device
         tokens = {
-            argument: torch.tensor([getattr(row, field) for row in encoded], device=device)
+            argument: torch.tensor([getattr(row, field)[:length] for row in encoded], device=device)
             for argument, field in fields.items()
         }
         hidden = self.network(**tokens).last_hidden_state
