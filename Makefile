@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test quick lint install
+.PHONY: demo test quick lint bench install
 
 demo: $(INSTALLED)
 	$(BIN)/ray-ood tune demo --out runs/demo
@@ -19,6 +19,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# make bench SOURCE=path/to/waterbirds ONLY="trials demo"
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(if $(SOURCE),--source "$(SOURCE)") $(ONLY)
 
 install: $(INSTALLED)
 

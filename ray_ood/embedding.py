@@ -15,6 +15,7 @@ import pyarrow as pa
 import safetensors.numpy
 
 from ray_ood import cluster
+from ray_ood.config.sections import Precision
 from ray_ood.console import note, progress_bar
 from ray_ood.data.arrays import from_arrow
 from ray_ood.data.dataset import Dataset
@@ -51,7 +52,9 @@ class _Embedder:
 
         torch.set_num_threads(threads)
         self.shape = request.dataset.shape
-        self.backbone = FrozenBackbone(request.load_backbone(), pick_device(gpus))
+        self.backbone = FrozenBackbone(
+            request.load_backbone(), pick_device(gpus), request.precision
+        )
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
         inputs, blocks = from_arrow(table["inputs"], self.shape), table["block"].to_numpy()
@@ -71,6 +74,7 @@ class Embedding:
     dataset: Dataset
     backbone: str
     max_tokens: int | None = None
+    precision: Precision = "auto"
 
     def load_backbone(self) -> "Backbone":
         from ray_ood.models.backbones import load_backbone
@@ -85,6 +89,7 @@ class Embedding:
         """Names the numbers that this backbone gives, apart from the rows that it is given."""
         inputs = self.dataset.manifest.inputs.model_dump(mode="json")
         request = [_VERSION, _identity(self.backbone), self.max_tokens, inputs]
+        request += [] if self.precision == "auto" else [self.precision]
         return hashlib.sha256(json.dumps(request).encode()).hexdigest()[:16]
 
     @property

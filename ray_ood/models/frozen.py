@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from ray_ood.config.sections import Precision
 from ray_ood.hardware import autocast
 from ray_ood.models.backbones.base import Backbone, BatchInputs
 
@@ -17,7 +18,8 @@ def to_device(inputs: np.ndarray, device: torch.device) -> BatchInputs:
 
 
 class FrozenBackbone:
-    def __init__(self, backbone: Backbone, device: torch.device) -> None:
+    def __init__(self, backbone: Backbone, device: torch.device, precision: Precision) -> None:
+        self.precision = precision
         self.backbone = backbone.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.device = device
 
@@ -28,7 +30,7 @@ class FrozenBackbone:
         # Texts of like length share a batch, so that little of it is padding.
         lengths = [sum(map(len, row)) for row in inputs] if text else np.zeros(len(inputs))
         order = np.argsort(lengths, kind="stable")
-        with torch.inference_mode(), autocast(self.device, "auto"):
+        with torch.inference_mode(), autocast(self.device, self.precision):
             parts = [
                 self.backbone(to_device(inputs[order[start : start + size]], self.device))
                 for start in range(0, len(inputs), size)

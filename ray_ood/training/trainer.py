@@ -5,11 +5,9 @@ their imports, shards and backbone, until it is closed or has been idle for a wh
 """
 
 import contextlib
-import os
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,47 +15,19 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
-from ray.train.torch import config as torch_config
 
-from ray_ood import cluster
 from ray_ood.data.stream import read_streamed
 from ray_ood.hardware import use_threads
 from ray_ood.mailbox import Mailbox
 from ray_ood.storage import Folder
 from ray_ood.training.loop import Report, Surroundings
+from ray_ood.training.rendezvous import process_group
 from ray_ood.training.team import Team
 
 Work = Callable[[Surroundings], None]
 # Idle workers hold resources that a trial elsewhere may be waiting for.
 _IDLE_SECONDS = 30
 _CLOSING_SECONDS = 20
-
-
-class _FileBackend(torch_config._TorchBackend):
-    """Has the ranks meet in a file. torch's TCP store would listen on every interface."""
-
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        ray.get(
-            [
-                worker_group.execute_single_async(
-                    rank,
-                    torch_config._setup_torch_process_group,
-                    backend=backend_config.backend,
-                    world_rank=rank,
-                    world_size=len(worker_group),
-                    init_method=backend_config.init_method,
-                    timeout_s=backend_config.timeout_s,
-                )
-                for rank in range(len(worker_group))
-            ]
-        )
-
-
-@dataclass
-class _FileConfig(ray.train.torch.TorchConfig):
-    @property
-    def backend_cls(self) -> type[_FileBackend]:
-        return _FileBackend
 
 
 def _serve(mailbox: Any, cpus: float) -> None:
@@ -120,7 +90,7 @@ class WarmTrainer:
         try:
             ray.train.torch.TorchTrainer(
                 lambda: _serve(mailbox, cpus),
-                torch_config=_process_group("nccl" if gpus else "gloo", name),
+                torch_config=process_group("nccl" if gpus else "gloo", name),
                 scaling_config=ray.train.ScalingConfig(
                     num_workers=self.workers,
                     use_gpu=gpus > 0,
@@ -134,9 +104,3 @@ class WarmTrainer:
             raise causes[0] if causes else error from error
         finally:
             mailbox.stop.remote()
-
-
-def _process_group(backend: str, name: str) -> Any:
-    if scratch := cluster.local_scratch():
-        return _FileConfig(backend, init_method=f"file://{os.path.join(scratch, name)}")
-    return ray.train.torch.TorchConfig(backend)

@@ -62,7 +62,7 @@ def _frozen(record: Record, space: dict[str, BaseDistribution], failed: TrialSta
 
 
 def _evidence(records: Sequence[Record], generator: np.random.Generator) -> list[Record]:
-    """The best trials and a sample of the rest: TPE refits on all that it is given, at every ask."""
+    """The best trials and a sample of the rest, since TPE refits on them all at every ask."""
     if len(records) <= _MOST_EVIDENCE:
         return list(records)
     ranked = sorted(records, key=lambda record: record.outcome.rank or (-1, -1), reverse=True)
@@ -87,7 +87,7 @@ def ask(study: Study, records: Sequence[Record], first: int, count: int, seed: i
                 seed=int(generator.integers(2**32)),
             )
         search = optuna.create_study(direction="maximize", sampler=sampler)
-        # TPE ignores failed trials, and would keep trying where they failed. Pruned ones it avoids.
+        # TPE ignores failed trials, and would keep trying there. Pruned ones it avoids.
         evidence = _evidence(records, generator)
         search.add_trials(_frozen(record, space, TrialState.PRUNED) for record in evidence)
         if first + start == 0:

@@ -1,0 +1,1 @@
+"""Each speed target beside its baseline. Run `make bench` on a quiet machine; see docs/speed.md."""

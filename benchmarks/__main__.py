@@ -1,0 +1,39 @@
+import argparse
+import tempfile
+from pathlib import Path
+
+import ray_ood
+from benchmarks import embedding, fine_tuning, precision, search, trials
+from benchmarks.harness import Bench
+from ray_ood import cluster
+from ray_ood.errors import unknown
+
+BENCHMARKS = {
+    "demo": trials.demo,
+    "trials": trials.throughput,
+    "scale": trials.scale,
+    "fine-tuning": fine_tuning.measure,
+    "embed": embedding.measure,
+    "search": search.measure,
+    "precision": precision.measure,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", help=f"default: {' '.join(BENCHMARKS)}")
+    parser.add_argument("--source", help="the Waterbirds archive or folder; default: download it")
+    arguments = parser.parse_args()
+    for name in arguments.names:
+        if name not in BENCHMARKS:
+            raise unknown("benchmark", name, BENCHMARKS)
+    with tempfile.TemporaryDirectory() as scratch, cluster.environment({"RAY_ADDRESS": "local"}):
+        bench = Bench(arguments.source, Path(scratch))
+        print(f"{cluster.local_cpus()} cores; the targets are for 2.")
+        for name in arguments.names or BENCHMARKS:
+            for result in BENCHMARKS[name](bench):
+                print(result, flush=True)
+
+
+with ray_ood.as_command():
+    main()

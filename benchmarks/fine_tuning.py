@@ -1,0 +1,72 @@
+"""Steps of a ResNet-18 through the Ray Data stream and the loop, on one worker and on two."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from benchmarks.baselines.plain_steps import seconds_a_step
+from benchmarks.harness import Bench, Result
+from ray_ood import cluster
+from ray_ood.data.dataset import Dataset
+from ray_ood.evaluation.selection import RULES
+from ray_ood.hardware import has_bfloat16
+from ray_ood.storage import Folder
+from ray_ood.training.loop import Loop, Surroundings
+from ray_ood.tuning.study import parse_studies
+
+MODEL, STEPS, BATCH = "resnet18.a1_in1k", 10, 32
+
+
+def _ours(data: Dataset, workers: int, cpus: int, out: Folder) -> tuple[float, float, float]:
+    """Seconds for a step, and to the start of a first and of a second trial."""
+    from ray_ood.training.trainer import WarmTrainer
+
+    training = {"steps": STEPS, "batch_size": BATCH, "evaluations": 1}
+    entry = {"model": {"name": f"timm/{MODEL}"}, "training": training}
+    trial = parse_studies("erm", entry, {})[0].trial({})
+
+    def train(around: Surroundings) -> None:
+        loop, ends = Loop([trial], data, RULES["accuracy"], around=around), []
+        backward = loop.backward
+        loop.backward = lambda *step: (backward(*step), ends.append(time.perf_counter()))[0]
+        loop.run()
+        if around.team.rank == 0:
+            out.write("ends.json", json.dumps(ends).encode())
+
+    def build(around: Surroundings) -> None:
+        Loop([trial], data, RULES["accuracy"], around=around)
+
+    with contextlib.closing(WarmTrainer(workers, cpus, 0, out)) as trainer:
+        starts = []
+        for _ in range(2):
+            started = time.perf_counter()
+            trainer.run(build)
+            starts.append(time.perf_counter() - started)
+        trainer.run(train)
+    ends = json.loads(out.read("ends.json"))
+    return (ends[-1] - ends[0]) / (STEPS - 1), *starts
+
+
+def measure(bench: Bench) -> Iterator[Result]:
+    rows = np.arange(STEPS * BATCH)
+    data = bench.resample(bench.images, {"train": rows, "validation": rows[:4], "test": rows[:4]})
+    images = torch.from_numpy(data.inputs("train", rows)) / 127.5 - 1
+    labels = torch.from_numpy(data.labels("train").label)
+    batches = (images.unflatten(0, (STEPS, BATCH)), labels.view(STEPS, BATCH))
+    torch.set_num_threads(2)
+    plain = seconds_a_step(MODEL, *batches, has_bfloat16(torch.device("cpu")))
+    with cluster.connect():
+        whole, one, two = (
+            _ours(data, workers, cpus, Folder.at(bench.folder()))
+            for workers, cpus in [(1, 2), (1, 1), (2, 1)]
+        )
+    detail = f"{whole[0]:.2f} s against {plain:.2f} s, for {BATCH} images on 2 threads."
+    yield Result("A ResNet-18 step, over a plain loop's", whole[0] / plain, detail, at_most=1.05)
+    detail = f"{BATCH / two[0]:.1f} rows a second against {BATCH / one[0]:.1f}."
+    yield Result("2 workers of one thread, over 1", one[0] / two[0], detail, at_least=1.6)
+    detail = f"The first trial took {two[1]:.1f} s."
+    yield Result("Seconds to start a later trial on 2 workers", two[2], detail)

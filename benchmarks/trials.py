@@ -1,0 +1,66 @@
+"""Whole `ray-ood tune` commands: their speed, and how it scales."""
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from benchmarks.baselines import stock_tune
+from benchmarks.harness import Bench, Result, Usage, timed
+from ray_ood.data.dataset import Dataset
+
+TRIALS, PROCESS_TRIALS, STOCK_TRIALS = 1000, 20, 4
+_measured: dict[tuple[str, int], Usage] = {}
+
+
+def _tune(bench: Bench, data: Dataset, trials: int) -> Usage:
+    if (key := (data.folder.uri, trials)) not in _measured:
+        _measured[key] = timed(
+            *("ray_ood", "tune", "waterbirds_frozen", "--method", "rcsv", "--out", bench.folder()),
+            *(f"data={data.folder.uri}", f"search.trials={trials}", "search.prune=false"),
+        )
+    return _measured[key]
+
+
+def demo(bench: Bench) -> Iterator[Result]:
+    cold = {"RAY_OOD_CACHE": str(bench.folder())}
+    usage = timed("ray_ood", "tune", "demo", "--out", bench.folder(), environment=cold)
+    yield Result("ray-ood tune demo, seconds", usage.seconds, "With an empty cache.", at_most=60)
+
+
+def throughput(bench: Bench) -> Iterator[Result]:
+    ours, tensors = _tune(bench, bench.features, TRIALS).seconds, bench.tensors
+
+    def result(baseline: str, seconds: float, trials: int, target: float) -> Result:
+        detail = f"{TRIALS:,} trials in {ours:.1f} s, against {trials} in {seconds:.1f} s."
+        ratio = (TRIALS / ours) / (trials / seconds)
+        return Result(f"Trials an hour, over {baseline}", ratio, detail, at_least=target)
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(2) as pool:
+        module = "benchmarks.baselines.one_trial"
+        list(pool.map(lambda seed: timed(module, tensors, seed), range(PROCESS_TRIALS)))
+    yield result("a process each", time.perf_counter() - started, PROCESS_TRIALS, 40)
+    stock = stock_tune.seconds(tensors, STOCK_TRIALS, bench.folder())
+    yield result("stock Tune around a TorchTrainer", stock, STOCK_TRIALS, 300)
+
+
+def scale(bench: Bench) -> Iterator[Result]:
+    features = bench.features
+    usual = _tune(bench, features, TRIALS)
+    tenfold = {
+        split: np.tile(np.arange(features.rows(split)), 10) for split in features.manifest.splits
+    }
+    for what, data, trials in [
+        ("rows", bench.resample(features, tenfold), TRIALS),
+        ("trials", features, 10 * TRIALS),
+    ]:
+        large = _tune(bench, data, trials)
+        detail = f"{large.seconds:.1f} s against {usual.seconds:.1f} s."
+        yield Result(
+            f"Ten times the {what}, time", large.seconds / usual.seconds, detail, at_most=12
+        )
+        detail = f"{large.megabytes:,.0f} MB against {usual.megabytes:,.0f} MB."
+        ratio = large.megabytes / usual.megabytes
+        yield Result(f"Ten times the {what}, the driver's memory", ratio, detail, at_most=2)
