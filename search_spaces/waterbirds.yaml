@@ -8,6 +8,9 @@ methods:
     lambda: {loguniform: [0.01, 10], default: 0.1}
     rho: {loguniform: [1e-5, 1], default: 1e-4}
     gamma: {uniform: [0.5, 1], default: 0.9}
+  ail:
+    sampler: {choice: [uniform, class_balanced]}
+    warmup: 0.005  # Short: a model that fits every row leaves the adversary no errors.
 optimizer:
   name: adam
   lr: {loguniform: [3e-6, 3e-4], default: 1e-5}

@@ -9,6 +9,12 @@ methods:
   rcsv:
     lambda: {loguniform: [0.1, 30], default: 1}
   rcsv_u: {}
+  ail:
+    sampler: {choice: [uniform, class_balanced]}
+    vae_steps: 300
+    adversary_steps: 150
+    adversary_batch_size: 256
+    training: {steps: 600}  # Its trials do not pack, so they are kept short.
 optimizer:
   name: sgd
   lr: {loguniform: [3e-5, 1e-2], default: 3e-4}

@@ -25,6 +25,8 @@ pytestmark = pytest.mark.slow
 
 PENALTY = {"lambda": 2.0, "rho": 0.1, "gamma": 0.5}
 MLP = {"name": "mlp", "width": 5}
+AIL = {"vae_steps": 4, "vae_width": 6, "latents": 2, "adversary_steps": 4, "clusters": 3}
+AIL |= {"beta": 0.01, "vae_batch_size": 7, "adversary_batch_size": 11, "adversary_slow_lr": 1e-3}
 # Each case: the data, the method, and its entry.
 CASES = {
     "rcsv": ("features", "rcsv", PENALTY | {"model": MLP}),
@@ -45,6 +47,12 @@ CASES = {
         },
     ),
     "rcsv, text": ("text", "rcsv", PENALTY | {"model": {"name": "BERT"}, "training": {"steps": 4}}),
+    "irm": ("features", "irm", {"lambda": 3.0, "l2": 0.01, "model": MLP}),
+    "irm, full batch": ("features", "irm", {"lambda": 3.0, "training": {"batch_size": "full"}}),
+    "vrex, odd batch": ("features", "vrex", {"l2": 0.01, "training": {"batch_size": 5}}),
+    "ail": ("features", "ail", AIL | {"model": MLP}),
+    "ail, swaps": ("features", "ail", AIL | {"clustering": "gaussian_mixture", "penalty": "vrex"}),
+    "ail, text": ("text", "ail", AIL | {"training": {"steps": 4, "batch_size": 7}}),
 }
 
 
