@@ -41,7 +41,7 @@ class Clusters(nn.Module):
     def fit(self, codes: Tensor, label: Tensor, kind: Clustering, seed: int) -> None:
         from sklearn.cluster import KMeans
         from sklearn.mixture import GaussianMixture
-        from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
+        from threadpoolctl import threadpool_limits
 
         count = self.centres.shape[1]
         # Threads would add in an order of their own, and ranks must find the same centres.
