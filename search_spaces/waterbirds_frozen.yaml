@@ -20,4 +20,4 @@ optimizer:
   lr: {loguniform: [3e-5, 1e-2], default: 3e-4}
   weight_decay: {loguniform: [1e-3, 10], default: 1}
 training: {steps: 1500, batch_size: 128}
-search: {trials: 256, select: worst_group, seeds: 3}
+search: {trials: 128, select: worst_group, seeds: 3}

@@ -28,18 +28,30 @@ class Perceptron(nn.Module):
         # Rows run along the last axis inside: the first layer of a whole pack is then one matrix
         # product, and a softmax over a few classes vectorises.
         hidden = rows.T
+        if self.training and len(self.weights) == 1:
+            return _relative_logits(self.weights[0], self.biases[0], hidden).mT
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             if layer == 0:
-                hidden = _product(weight.flatten(0, -2), hidden).unflatten(0, weight.shape[:-1])
+                hidden = _product(weight, hidden)
             else:
                 hidden = weight @ hidden.relu()
             hidden = hidden + bias.unsqueeze(-1)
         return hidden.mT
 
 
+def _relative_logits(weight: Tensor, bias: Tensor, columns: Tensor) -> Tensor:
+    """Each logit less the first class's. No softmax can tell, and two classes cost half as much."""
+    gaps = _product(weight[..., 1:, :] - weight[..., :1, :], columns)
+    gaps = gaps + (bias[..., 1:] - bias[..., :1]).unsqueeze(-1)
+    return nn.functional.pad(gaps, (0, 0, 1, 0))
+
+
 def _product(weight: Tensor, columns: Tensor) -> Tensor:
-    """BLAS rounds a product of few rows otherwise, so one head would drift from its packed self."""
-    if len(weight) >= _FEWEST_ROWS:
-        return weight @ columns
-    padded = nn.functional.pad(weight, (0, 0, 0, _FEWEST_ROWS - len(weight)))
-    return (padded @ columns)[: len(weight)]
+    flat = weight.flatten(0, -2)
+    rows = len(flat)
+    # BLAS rounds a product of few rows otherwise, so one head would drift from its packed self.
+    if rows < _FEWEST_ROWS:
+        product = (nn.functional.pad(flat, (0, 0, 0, _FEWEST_ROWS - rows)) @ columns)[:rows]
+    else:
+        product = flat @ columns
+    return product.unflatten(0, weight.shape[:-1])

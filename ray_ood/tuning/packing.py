@@ -9,6 +9,9 @@ from ray_ood.training.trial import Trial
 
 # Optuna learns only between waves: with fewer, the search would be merely random.
 _PACKED_WAVES, _PLAIN_WAVES = 4, 8
+_LARGE_SEARCH = 500
+# Up to this size a pack costs little more than one trial, so nothing is gained by cutting it.
+_SMALL_PACK = 16
 _MOST_MEMBERS = 128
 # The weights and activations of a pack, in numbers. Past the processor's cache it gains nothing.
 _MOST_NUMBERS = 2_000_000
@@ -28,7 +31,9 @@ def pack_limit(trial: Trial, inputs: Inputs, rows: int) -> int:
 def wave_size(budget: int, limit: int, slots: int) -> int:
     """The trials to ask for before any of them is told, given `slots` for this study's jobs."""
     if limit > 1:
-        return max(1, min(math.ceil(budget / _PACKED_WAVES), limit * max(2, slots)))
+        # Many waves save steps, and full packs save time, which matters more in a large search.
+        wanted = budget if budget > _LARGE_SEARCH else max(_SMALL_PACK, math.ceil(budget / 10))
+        return min(wanted, math.ceil(budget / _PACKED_WAVES), limit * max(2, slots))
     return max(slots, min(4, math.ceil(budget / _PLAIN_WAVES)))
 
 
@@ -39,8 +44,9 @@ def split_into_packs(trials: Sequence[Trial], limits: Sequence[int], slots: int)
         alike[trial.pack_key if limit > 1 else place].append(place)
     packs = []
     for places in alike.values():
-        # A small pack costs as much as one trial, so nothing is gained by cutting it.
-        count = max(math.ceil(len(places) / limits[places[0]]), min(slots, len(places) // 16))
+        count = max(
+            math.ceil(len(places) / limits[places[0]]), min(slots, len(places) // _SMALL_PACK)
+        )
         cuts = [len(places) * part // count for part in range(count + 1)]
         packs += [places[cuts[part] : cuts[part + 1]] for part in range(count)]
     return packs
