@@ -35,6 +35,7 @@ Cell = tuple[float, dict[str, Any], float]
 def ablations(table: int) -> list[Cell]:
     if table == 4:
         return [(USUAL_NOISE, {"clusters": t}, paper) for t, paper in PAPER_BY_CLUSTERS.items()]
+    rows: list[tuple[float, dict[str, Any], tuple[float, float]]]
     rows = [(noise, {}, papers) for noise, papers in PAPER_BY_NOISE.items()]
     rows += [(USUAL_NOISE, {"beta": beta}, papers) for beta, papers in PAPER_BY_BETA.items()]
     return [

@@ -1,6 +1,7 @@
 """Small real datasets, models and servers for the tests."""
 
 import contextlib
+import gzip
 import http.server
 import subprocess
 import sys
@@ -90,6 +91,20 @@ def make_birds(folder, rows=24):
 def make_images(folder, rows=24):
     source = read_benchmark("waterbirds", make_birds(folder / "source", rows), {})
     return write_dataset(source, Folder.at(folder / "prepared"))
+
+
+def make_mnist(folder, train_rows=30):
+    """MNIST's four files. Each image's first pixel is its digit plus one."""
+    folder.mkdir(parents=True)
+    for prefix, rows in (("train", train_rows), ("t10k", 10)):
+        digits = np.arange(rows, dtype=np.uint8) % 10
+        images = np.random.default_rng(0).integers(1, 256, (rows, 28, 28), np.uint8)
+        images[:, 0, 0] = digits + 1
+        for name, values in (("images-idx3", images), ("labels-idx1", digits)):
+            header = np.array([0x800 + values.ndim, *values.shape], ">u4").tobytes()
+            content = gzip.compress(header + values.tobytes())
+            (folder / f"{prefix}-{name}-ubyte.gz").write_bytes(content)
+    return folder
 
 
 def make_bert(folder, dropout=0.0):

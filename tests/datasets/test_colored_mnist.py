@@ -8,24 +8,14 @@ import pytest
 
 from ray_ood import UserError
 from ray_ood.datasets import mnist, read_benchmark
-from tests.support import serving
+from tests.support import make_mnist, serving
 
 SMALL = {"train_rows": 20, "validation_rows": 9}
 
 
 @pytest.fixture
 def folder(tmp_path):
-    """Each image's first pixel is its digit plus one."""
-    (folder := tmp_path / "MNIST" / "raw").mkdir(parents=True)
-    for prefix, rows in (("train", 30), ("t10k", 10)):
-        digits = np.arange(rows, dtype=np.uint8) % 10
-        images = np.random.default_rng(0).integers(1, 256, (rows, 28, 28), np.uint8)
-        images[:, 0, 0] = digits + 1
-        for name, values in (("images-idx3", images), ("labels-idx1", digits)):
-            header = np.array([0x800 + values.ndim, *values.shape], ">u4").tobytes()
-            content = gzip.compress(header + values.tobytes())
-            (folder / f"{prefix}-{name}-ubyte.gz").write_bytes(content)
-    return folder
+    return make_mnist(tmp_path / "MNIST" / "raw")
 
 
 def read(source, **recipe):
