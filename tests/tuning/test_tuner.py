@@ -1,5 +1,6 @@
 """Sweeps on real Ray Tune."""
 
+import contextlib
 import os
 import shutil
 import threading
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 import ray_ood
+from ray_ood.storage import Folder
 from tests.support import tune_here
 
 pytestmark = pytest.mark.slow
@@ -80,3 +82,29 @@ def test_a_resnet_fine_tunes_on_waterbirds_through_two_workers(ray_cluster, real
     ray_ood.tune("waterbirds", out=tmp_path / "run", methods=["rcsv"], overrides=overrides)
     losses = pd.read_parquet(tmp_path / "run/trials.parquet")["train_loss"].tolist()
     assert losses[-1] < 0.6 * losses[0]
+
+
+def test_a_trainers_workers_stay_warm_until_one_raises(ray_cluster, tmp_path):
+    import ray
+
+    from ray_ood.training.trainer import WarmTrainer
+
+    def tell_process(around):
+        around.report(1.0, os.getpid())
+
+    def fail(around):
+        if around.team.rank == 1:
+            raise ValueError("only on the second rank")
+        around.team.agree(True)
+
+    processes = []
+    with contextlib.closing(WarmTrainer(2, 0.5, 0, Folder.at(tmp_path))) as trainer:
+        for _ in range(2):
+            trainer.run(tell_process, lambda done, process: processes.append(process))
+        with pytest.raises(ValueError, match="only on the second rank"):
+            trainer.run(fail)
+        trainer.run(tell_process, lambda done, process: processes.append(process))
+    assert processes[0] == processes[1] != processes[2]
+    everything = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
+    assert everything.wait(60)
+    ray.util.remove_placement_group(everything)
