@@ -31,10 +31,7 @@ class Perceptron(nn.Module):
         if self.training and len(self.weights) == 1:
             return _relative_logits(self.weights[0], self.biases[0], hidden).mT
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            if layer == 0:
-                hidden = _product(weight, hidden)
-            else:
-                hidden = weight @ hidden.relu()
+            hidden = _product(weight, hidden) if layer == 0 else weight @ hidden.relu()
             hidden = hidden + bias.unsqueeze(-1)
         return hidden.mT
 
