@@ -20,9 +20,11 @@ def main() -> None:
     parser.add_argument("--out", help="a run to begin or continue; default: runs/EXPERIMENT")
     arguments = parser.parse_intermixed_args()
 
+    overrides = [f"source={arguments.source}"] if arguments.source else []
     if arguments.experiment:
         experiment, reason = arguments.experiment, "as asked"
-    elif ray_ood.has_gpus():
+    elif gpus := ray_ood.count_gpus():
+        overrides += ["resources.workers=1"] if gpus == 1 else []
         experiment, reason = "waterbirds", "fine-tuning a ResNet-50, since there are GPUs"
     else:
         experiment, reason = (
@@ -30,8 +32,7 @@ def main() -> None:
             "heads on a frozen backbone, since there is no GPU",
         )
     print(f"Running {experiment}: {reason}.", flush=True)
-    source = [f"source={arguments.source}"] if arguments.source else []
-    overrides = source + arguments.overrides
+    overrides += arguments.overrides
     ray_ood.tune(experiment, out=arguments.out, methods=arguments.method, overrides=overrides)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from benchmarks.baselines.plain_steps import seconds_a_step
+from benchmarks.baselines.plain_steps import mean_step, seconds_a_step
 from benchmarks.harness import Bench, Result
 from ray_ood import cluster
 from ray_ood.data.dataset import Dataset
@@ -18,22 +18,34 @@ from ray_ood.storage import Folder
 from ray_ood.training.loop import Loop, Surroundings
 from ray_ood.tuning.study import parse_studies
 
-MODEL, STEPS, BATCH = "resnet18.a1_in1k", 10, 32
+MODEL, STEPS, BATCH = "resnet18.a1_in1k", 14, 32
+
+
+class _Enough(Exception):
+    pass
 
 
 def _ours(data: Dataset, workers: int, cpus: int, out: Folder) -> tuple[float, float, float]:
     """Seconds for a step, and to the start of a first and of a second trial."""
     from ray_ood.training.trainer import WarmTrainer
 
-    training = {"steps": STEPS, "batch_size": BATCH, "evaluations": 1}
+    # The plan is far longer than what is timed, so the stream keeps decoding all the while.
+    training = {"steps": 10_000, "batch_size": BATCH, "evaluations": 1}
     entry = {"model": {"name": f"timm/{MODEL}"}, "training": training}
     trial = parse_studies("erm", entry, {})[0].trial({})
 
     def train(around: Surroundings) -> None:
         loop, ends = Loop([trial], data, RULES["accuracy"], around=around), []
         backward = loop.backward
-        loop.backward = lambda *step: (backward(*step), ends.append(time.perf_counter()))[0]
-        loop.run()
+
+        def timed_backward(*step):
+            if len(ends) == STEPS:
+                raise _Enough
+            return backward(*step), ends.append(time.perf_counter())
+
+        loop.backward = lambda *step: timed_backward(*step)[0]
+        with contextlib.suppress(_Enough):
+            loop.run()
         if around.team.rank == 0:
             out.write("ends.json", json.dumps(ends).encode())
 
@@ -47,8 +59,7 @@ def _ours(data: Dataset, workers: int, cpus: int, out: Folder) -> tuple[float, f
             trainer.run(build)
             starts.append(time.perf_counter() - started)
         trainer.run(train)
-    ends = json.loads(out.read("ends.json"))
-    return (ends[-1] - ends[0]) / (STEPS - 1), *starts
+    return mean_step(json.loads(out.read("ends.json"))), *starts
 
 
 def measure(bench: Bench) -> Iterator[Result]:

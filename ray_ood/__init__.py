@@ -11,13 +11,13 @@ from ray_ood.errors import UserError, as_command
 if TYPE_CHECKING:
     from ray_ood.commands.catalogue import catalogue
     from ray_ood.commands.datasets import embed, prepare
-    from ray_ood.commands.search import has_gpus, train, tune
+    from ray_ood.commands.search import count_gpus, train, tune
 
     list = catalogue
 
 __version__ = "0.1.0"
 # `list` is public too, but a star import of it would hide the built-in.
-__all__ = ["UserError", "as_command", "embed", "has_gpus", "prepare", "train", "tune"]
+__all__ = ["UserError", "as_command", "count_gpus", "embed", "prepare", "train", "tune"]
 
 # Imported on first use: torch and Ray take seconds, and `ray-ood --help` needs neither.
 _HOMES = {
@@ -25,7 +25,7 @@ _HOMES = {
     "embed": "datasets.embed",
     "train": "search.train",
     "tune": "search.tune",
-    "has_gpus": "search.has_gpus",
+    "count_gpus": "search.count_gpus",
     "list": "catalogue.catalogue",
 }
 

@@ -15,12 +15,13 @@ import pyarrow as pa
 import safetensors.numpy
 
 from ray_ood import cluster
+from ray_ood.capacity import capacity, total
 from ray_ood.config.sections import Precision
 from ray_ood.console import note, progress_bar
 from ray_ood.data.arrays import from_arrow
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.manifest import MANIFEST, Description, Inputs
-from ray_ood.data.writer import Rows, Source, check_target, write_dataset
+from ray_ood.data.writer import Rows, Source, check_target, taken, write_dataset
 from ray_ood.errors import UserError, summary
 from ray_ood.storage import Folder, cache_folder
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _VERSION = 1
 _CHUNK_ROWS = {"images": 64, "pixels": 256, "text": 1024}
 _MOST_CPU_ACTORS = 8
+_WAIT_MINUTES = 20
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,10 @@ class Embedding:
             if out.has(MANIFEST):
                 return Dataset.open(out)
         check_target(out)
+        origin = manifest.origin | {"backbone": self.backbone}
+        there = Dataset.open(out).manifest if out.has(MANIFEST) else None
+        if there and (there.name, there.origin) != (manifest.name, origin):
+            raise taken(out)  # Writing would refuse it too, but only after all the work.
         chunks = self._chunks()
         cached = set(self.cache.names())
         if missing := [chunk for chunk in chunks if chunk.file not in cached]:
@@ -125,20 +131,20 @@ class Embedding:
         views = {name: view.shape[1:] for name, view in self._views(chunks[0]).items()}
         changed = {
             "inputs": Inputs(kind="features", views=views),
-            "origin": manifest.origin | {"backbone": self.backbone},
+            "origin": origin,
         }
         description = Description.model_validate(dict(manifest) | changed)
         return write_dataset(Source(description, self._rows(chunks)), out)
 
     def _compute(self, chunks: list[_Chunk]) -> None:
         self.load_backbone()  # Downloads it once, and refuses a wrong name before Ray starts.
-        total = sum(split.rows for split in self.dataset.manifest.splits.values())
-        done = total - sum(chunk.stop - chunk.start for chunk in chunks)
+        rows = sum(split.rows for split in self.dataset.manifest.splits.values())
+        done = rows - sum(chunk.stop - chunk.start for chunk in chunks)
         note(
-            f"Embedding {total - done:,} rows with {self.backbone}"
+            f"Embedding {rows - done:,} rows with {self.backbone}"
             + (f"; {done:,} more are in the cache." if done else ".")
         )
-        with cluster.connect(), progress_bar("Embedding", total, done) as advance:
+        with cluster.connect(), progress_bar("Embedding", rows, done) as advance:
             for index, content in self._stream(chunks):
                 self.cache.write(chunks[index].file, content)
                 advance(chunks[index].stop - chunks[index].start)
@@ -148,8 +154,7 @@ class Embedding:
 
         from ray_ood.data.stream import planned_rows
 
-        resources = ray.cluster_resources()
-        cpus, gpus = int(resources.get("CPU", 1)), int(resources.get("GPU", 0))
+        cpus, gpus = int(ray.cluster_resources().get("CPU", 1)), int(total(capacity(), "gpus"))
         largest = max(int(node["Resources"].get("CPU", 1)) for node in ray.nodes() if node["Alive"])
         actors = min(gpus or min(cpus, _MOST_CPU_ACTORS), len(chunks))
         threads = 1 if gpus else min(largest, cpus // actors)
@@ -162,7 +167,7 @@ class Embedding:
                 fn_constructor_args=(self, threads, gpus),
                 batch_size=None,
                 batch_format="pyarrow",
-                compute=ray.data.ActorPoolStrategy(size=actors),
+                compute=ray.data.ActorPoolStrategy(min_size=1 if gpus else actors, max_size=actors),
                 # Reserving cores would wait for ever beside a job that holds them.
                 num_cpus=0,
                 num_gpus=min(gpus, 1),
@@ -170,9 +175,15 @@ class Embedding:
                 max_task_retries=0,
             )
         embedded.context.target_max_block_size = None  # A chunk must reach its actor whole.
+        embedded.context.wait_for_min_actors_s = _WAIT_MINUTES * 60
         try:
             for table in embedded.iter_batches(batch_size=None, batch_format="pyarrow"):
                 yield from zip(table["block"].to_pylist(), table["views"].to_pylist(), strict=True)
+        except ray.exceptions.GetTimeoutError as error:
+            raise UserError(
+                f"The backbone got no worker in {_WAIT_MINUTES} minutes: the cluster is busy, or "
+                "cannot grow. See `ray status`."
+            ) from error
         except ray.exceptions.RayError as error:
             cause = summary(getattr(error, "cause", None) or error)
             raise UserError(

@@ -5,12 +5,20 @@ import time
 import timm
 import torch
 
+WARM_UP = 2
+
+
+def mean_step(ends: list[float]) -> float:
+    return (ends[-1] - ends[WARM_UP - 1]) / (len(ends) - WARM_UP)
+
 
 def seconds_a_step(name: str, images: torch.Tensor, labels: torch.Tensor, bfloat16: bool) -> float:
-    """`images` is [steps, batch, 3, height, width]. The first step warms up, and is not timed."""
-    # In evaluation mode batch norm is frozen, as it is in ray-ood.
+    """`images` is [steps, batch, 3, height, width]. The first steps are not timed."""
+    # Frozen batch norm, channels-last and fused Adam, as in ray-ood: only the stream differs.
     model = timm.create_model(name, pretrained=True, num_classes=2).eval()
-    optimizer = torch.optim.Adam(model.parameters(), 1e-5)
+    model.to(memory_format=torch.channels_last)
+    images = [batch.contiguous(memory_format=torch.channels_last) for batch in images]
+    optimizer = torch.optim.Adam(model.parameters(), 1e-5, fused=True)
     ends = []
     for batch, label in zip(images, labels, strict=True):
         optimizer.zero_grad()
@@ -19,4 +27,4 @@ def seconds_a_step(name: str, images: torch.Tensor, labels: torch.Tensor, bfloat
         torch.nn.functional.cross_entropy(logits.float(), label).backward()
         optimizer.step()
         ends.append(time.perf_counter())
-    return (ends[-1] - ends[0]) / (len(ends) - 1)
+    return mean_step(ends)

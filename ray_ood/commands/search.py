@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ray_ood import cluster
+from ray_ood.capacity import capacity, total
 from ray_ood.config.files import Overrides
 from ray_ood.config.sections import HEADS
 from ray_ood.console import note
@@ -25,7 +26,7 @@ from ray_ood.training.loop import Surroundings
 from ray_ood.training.team import Team
 from ray_ood.tuning.experiment import Experiment
 from ray_ood.tuning.inputs import check_studies, open_data, with_rule
-from ray_ood.tuning.resources import Layout, capacity, plan_layout, total
+from ray_ood.tuning.resources import Layout, plan_layout
 from ray_ood.tuning.results import write_results
 from ray_ood.tuning.run import Run
 from ray_ood.tuning.study import slug
@@ -71,10 +72,10 @@ def train(
     return execute(replace(loaded, studies=[study], search=search), folder, prefer_ray=False)
 
 
-def has_gpus() -> bool:
-    """Whether the cluster to join, or else this machine, has GPUs or may scale up to them."""
+def count_gpus() -> int:
+    """The GPUs that the cluster to join has or may scale up to; with none, this machine's."""
     with _joined_if_any():
-        return total(capacity(), "gpus") > 0
+        return int(total(capacity(), "gpus"))
 
 
 def _name(experiment: Location | Mapping[str, Any]) -> str:
@@ -140,7 +141,7 @@ def _sweep(
                 with cluster.connect():
                     from ray_ood.tuning.tuner import run_on_tune
 
-                    run_on_tune(sweep, layout, run.scratch, experiment.resources.wait_minutes)
+                    run_on_tune(sweep, layout, run, experiment.resources.wait_minutes)
             else:
                 threads = torch.get_num_threads()
                 try:

@@ -97,7 +97,8 @@ def parse_overrides(overrides: Overrides | None) -> dict[str, Any]:
         key, equals, text = (part.strip() for part in item.partition("="))
         if not key or not equals:
             raise UserError(f"'{item}' is not an override. Write key=value, as in search.trials=8.")
-        parsed[key] = text if key in _TEXT_KEYS else parse_yaml(text, f"The value of '{key}'")
+        is_text = key in _TEXT_KEYS and not text.startswith("{")
+        parsed[key] = text if is_text else parse_yaml(text, f"The value of '{key}'")
     return parsed
 
 

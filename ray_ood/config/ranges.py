@@ -46,7 +46,9 @@ class Range:
     def __contains__(self, value: Any) -> bool:
         if self.kind in _LISTS:
             return value in self.values
-        return _is_number(value) and bool(self.values[0] <= value <= self.values[1])
+        if not _is_number(value) or (self.kind == "int" and value % 1):
+            return False
+        return bool(self.values[0] <= value <= self.values[1])
 
 
 def _is_number(value: Any) -> bool:

@@ -13,7 +13,7 @@ from ray.data.datasource import Datasource, ReadTask
 
 from ray_ood.data.arrays import from_arrow, to_arrow
 from ray_ood.data.dataset import Dataset
-from ray_ood.data.feed import Blocks
+from ray_ood.data.feed import BLOCK_BYTES, Blocks
 
 
 def _read(dataset: Dataset, blocks: Blocks, indices: range) -> Iterator[pa.Table]:
@@ -70,5 +70,8 @@ def planned_rows(dataset: Dataset, blocks: Blocks, readers: int) -> ray.data.Dat
 def read_streamed(dataset: Dataset, blocks: Blocks, readers: int = 1) -> Iterator[np.ndarray]:
     """Yield the inputs of all the blocks, in order and in pieces of any size."""
     rows = planned_rows(dataset, blocks, readers)
+    # Unchecked, the readers would fill the object store with rows that a stopped trial never uses.
+    ahead = ray.data.ExecutionResources.for_limits(object_store_memory=4 * readers * BLOCK_BYTES)
+    rows.context.execution_options.resource_limits = ahead
     for table in rows.iter_batches(batch_size=None, batch_format="pyarrow"):
         yield from_arrow(table["inputs"], dataset.shape)

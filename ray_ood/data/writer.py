@@ -116,6 +116,10 @@ def check_target(out: Folder) -> None:
         raise UserError(f"{out} already holds other files. Choose a new or empty folder.")
 
 
+def taken(out: Folder) -> UserError:
+    return UserError(f"{out} already holds a different dataset. Delete it, or choose another.")
+
+
 def write_dataset(source: Source, out: Folder, shard_bytes: int = SHARD_BYTES) -> Dataset:
     """Write `source` to `out`, which may hold the same dataset already but nothing else."""
     check_target(out)
@@ -135,7 +139,7 @@ def write_dataset(source: Source, out: Folder, shard_bytes: int = SHARD_BYTES) -
             out.publish(staged, last=MANIFEST)
     dataset = Dataset.open(out)
     if dataset.manifest.fingerprint != manifest.fingerprint:
-        raise UserError(f"{out} already holds a different dataset. Delete it, or choose another.")
+        raise taken(out)
     return dataset
 
 

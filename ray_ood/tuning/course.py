@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ray_ood.config.sections import HEADS
 from ray_ood.data.dataset import Dataset
 from ray_ood.evaluation.selection import RULES
 from ray_ood.storage import Folder
@@ -14,7 +15,7 @@ from ray_ood.training.trial import Outcome, Trial
 from ray_ood.tuning import optuna_study, winners
 from ray_ood.tuning.experiment import Experiment
 from ray_ood.tuning.jobs import MODEL, Job, TrainJob
-from ray_ood.tuning.packing import pack_limit, split_into_packs, wave_size
+from ray_ood.tuning.packing import most_at_once, pack_limit, split_into_packs, wave_size
 from ray_ood.tuning.records import (
     ASKED,
     FAILURE,
@@ -50,6 +51,8 @@ class Course:
     """Hands out a study's jobs, batch by batch. A batch begins when the last one has ended.
 
     The search is therefore the same whichever job ends first, and whether or not it is interrupted.
+    Big models are the exception: their next trial is asked for as soon as there is room for it,
+    since a trial that is stopped early would else leave its workers idle for hours.
     """
 
     def __init__(
@@ -59,7 +62,10 @@ class Course:
         self.search, self.slots = experiment.search, slots
         self.folder = run.jobs(study.name)
         self.budget = study.budget(self.search.trials)
-        self.wave = wave_size(self.budget, self._limit(study.trial(study.defaults())), slots)
+        typical = study.trial(study.defaults())
+        self.rolling, self.pack_size = typical.model.name not in HEADS, self._limit(typical)
+        self.wave = 1 if self.rolling else wave_size(self.budget, self.pack_size, slots)
+        self.asked: list[Params] = []
         self.records: list[Record] = []
         self.homes: dict[int, Folder] = {}
         self.waiting: deque[Job] = deque()
@@ -76,6 +82,9 @@ class Course:
 
     def next_job(self) -> Job | None:
         self.advance()
+        has_room = self.rolling and self.out < most_at_once(self.budget)
+        if has_room and not self.waiting and len(self.homes) < self.budget:
+            self.waiting.extend(self._next_wave())
         if not self.waiting:
             return None
         self.out += 1
@@ -87,7 +96,8 @@ class Course:
         self.out -= 1
         self.jobs_ended += 1
         if isinstance(job, winners.ScoreJob):
-            if not self._winner_stands(job.facts):
+            stored = self._scored(job.facts["trial"]) or {}
+            if any(stored.get(key) != job.facts[key] for key in ("seeds_asked", "failed_seeds")):
                 self.failures.append(f"scoring the winner failed: {job.failure()}")
             return
         if not job.folder.has(RECORDS):
@@ -106,8 +116,7 @@ class Course:
         left = float(len(self.waiting) + self.out)
         if self.phase == "searching":
             unasked = max(0, self.budget - len(self.homes))
-            size = self._limit(self.study.trial(self.study.defaults()))
-            left += math.ceil(unasked / min(size, self.wave)) + self.search.seeds
+            left += math.ceil(unasked / min(self.pack_size, self.wave)) + self.search.seeds
         return left
 
     def _limit(self, trial: Trial) -> int:
@@ -140,6 +149,7 @@ class Course:
                 continue
             asked = folder.read_json(ASKED, FORMAT)
             self.homes |= dict.fromkeys(asked["numbers"], folder)
+            self.asked += asked["params"]
             if folder.has(RECORDS):
                 self._take(folder)
             else:
@@ -149,13 +159,13 @@ class Course:
     def _points(self, first: int) -> list[Params]:
         count = min(self.wave, self.budget - first)
         if (points := self.study.points(self.search.trials)) is not None:
-            tried = [record.params for record in self.records]
-            return [point for point in points if point not in tried][:count]
+            return [point for point in points if point not in self.asked][:count]
         return optuna_study.ask(self.study, self.records, first, count, self.search.seed)
 
     def _next_wave(self) -> list[Job]:
         number = len(self.homes)
         points = self._points(number)
+        self.asked += points
         trials = [self.study.trial(point) for point in points]
         history = [
             [r.outcome.rungs[rung] for r in self.records if len(r.outcome.rungs) > rung]
@@ -194,21 +204,24 @@ class Course:
             shared_stages=self.run.scratch / "stages",
         )
 
-    def _winner_stands(self, facts: dict[str, Any]) -> bool:
+    def _scored(self, trial: int) -> dict[str, Any] | None:
+        """The stored winner, if it is this trial."""
         target = self.run.winner(self.study.name)
         if not target.has(winners.WINNER):
-            return False
+            return None
         stored = target.read_json(winners.WINNER, winners.FORMAT)
-        return all(stored[key] == facts[key] for key in ("trial", "seeds_asked"))
+        return stored if stored["trial"] == trial else None
 
     def _finals(self, best: Record) -> Iterator[list[Job]]:
         trial, target = self.study.trial(best.params), self.run.winner(self.study.name)
-        seeds = [(trial.training.seed + 1 + n) % 2**31 for n in range(self.search.seeds)]
-        facts: dict[str, Any] = {"trial": best.number, "seeds_asked": len(seeds)}
-        if self._winner_stands(facts):
+        finals, stored = self.folder / f"winner-{best.number:05d}", self._scored(best.number)
+        # Asking for fewer seeds than a winner has takes none away.
+        count = max(self.search.seeds, stored["seeds_asked"] if stored else 0)
+        if stored and stored["seeds_asked"] == count and not finals.has():
             return
+        seeds = [(trial.training.seed + 1 + n) % 2**31 for n in range(count)]
+        facts: dict[str, Any] = {"trial": best.number, "seeds_asked": count}
         self.phase = "fresh seeds"
-        finals = self.folder / f"winner-{best.number:05d}"
         folders = {seed: finals / f"seed-{seed}" for seed in seeds}
         yield [
             self._train_job(folder, [best.number], [best.params | {"training.seed": seed}], None)
@@ -234,10 +247,12 @@ class Course:
                 target=target,
             )
         ]
-        if self._winner_stands(facts):
+        if not self.failures:
             home.delete(MODEL)
+            # A seed that raised or died is tried again by the next command, beside the others.
+            unfinished = not all(folder.has(RECORDS) for folder in folders.values())
             for name in self.folder.names():
-                if not name.isdigit():
+                if not name.isdigit() and not (unfinished and self.folder / name == finals):
                     self.folder.delete(name)
 
     @staticmethod

@@ -50,7 +50,10 @@ class Experiment:
         document = dict(experiment)
         if isinstance(names := document.get("methods"), list):
             document["methods"] = {str(name): {} for name in names}
-        for key, value in parse_overrides(overrides).items():
+        parsed = parse_overrides(overrides)
+        for key, value in parsed.items():
+            document = _in_every_study(document, key, value)
+        for key, value in parsed.items():
             document = with_override(document, key, value)
         for key in document:
             if key not in _KEYS:
@@ -86,6 +89,21 @@ class Experiment:
             "search": self.search.model_dump(exclude_none=True),
             "resources": self.resources.model_dump(exclude_none=True),
         }
+
+
+def _in_every_study(document: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """An override of a shared section also replaces what the file's studies say of that key."""
+    section, entries = key.partition(".")[0], document.get("methods")
+    if section not in SECTIONS or not isinstance(entries, Mapping) or key.count(".") > 1:
+        return document
+    return document | {
+        "methods": {
+            name: with_override(entry, key, value)
+            if isinstance(entry, Mapping) and section in entry
+            else entry
+            for name, entry in entries.items()
+        }
+    }
 
 
 def _unknown_key(key: str) -> UserError:

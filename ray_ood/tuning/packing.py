@@ -8,7 +8,7 @@ from ray_ood.data.manifest import Inputs
 from ray_ood.training.trial import Trial
 
 # Optuna learns only between waves: with fewer, the search would be merely random.
-_PACKED_WAVES, _PLAIN_WAVES = 4, 8
+_FEWEST_WAVES, _PLAIN_WAVES = 4, 8
 _LARGE_SEARCH = 500
 # Up to this size a pack costs little more than one trial, so nothing is gained by cutting it.
 _SMALL_PACK = 16
@@ -33,8 +33,13 @@ def wave_size(budget: int, limit: int, slots: int) -> int:
     if limit > 1:
         # Many waves save steps, and full packs save time, which matters more in a large search.
         wanted = budget if budget > _LARGE_SEARCH else max(_SMALL_PACK, math.ceil(budget / 10))
-        return min(wanted, math.ceil(budget / _PACKED_WAVES), limit * max(2, slots))
-    return max(slots, min(4, math.ceil(budget / _PLAIN_WAVES)))
+        return min(wanted, math.ceil(budget / _FEWEST_WAVES), limit * max(2, slots))
+    return min(most_at_once(budget), max(slots, min(4, math.ceil(budget / _PLAIN_WAVES))))
+
+
+def most_at_once(budget: int) -> int:
+    """However large the cluster, later trials must be able to learn from earlier ones."""
+    return max(4, math.ceil(budget / _FEWEST_WAVES))
 
 
 def split_into_packs(trials: Sequence[Trial], limits: Sequence[int], slots: int) -> list[list[int]]:

@@ -13,7 +13,7 @@ from ray_ood.data.manifest import Manifest
 from ray_ood.errors import UserError
 from ray_ood.storage import Folder
 from ray_ood.tuning.experiment import Experiment
-from ray_ood.tuning.records import RECORDS
+from ray_ood.tuning.records import RECORDS, best_record, read_records
 from ray_ood.tuning.study import Study, parse_studies, slug
 
 FORMAT = 1
@@ -50,8 +50,9 @@ class Run:
         return self.folder.read_json(RUN, FORMAT) if self.folder.has(RUN) else {}
 
     def _has_trials(self, study: str) -> bool:
-        jobs = self.jobs(study)
-        return any(jobs.has(f"{name}/{RECORDS}") for name in jobs.names())
+        """Whether a trial has ended without failing. Until one has, a study may be changed."""
+        jobs = (self.jobs(study) / name for name in self.jobs(study).names())
+        return any(best_record(read_records(job)) for job in jobs if job.has(RECORDS))
 
     @contextlib.contextmanager
     def opened(self, experiment: Experiment, data: Manifest) -> Iterator[None]:
@@ -74,7 +75,7 @@ class Run:
                 elif study.name in stored and not (
                     same and stored[study.name].space() == study.space()
                 ):
-                    self.jobs(study.name).delete()  # No trial of it ended, so none is lost.
+                    self.jobs(study.name).delete()
             studies = (stored if same else {}) | {study.name: study for study in experiment.studies}
             for name in stored.keys() - studies.keys():
                 self.jobs(name).delete()

@@ -138,7 +138,8 @@ def mapping(value: object, where: str) -> Mapping[str, Any]:
 
 def _fine_tunes(written: Params) -> bool:
     name = written.get("model.name", OWN_MODELS[0])
-    return isinstance(name, str) and name not in OWN_MODELS
+    names = Range.parse(name, "model.name").values if isinstance(name, Mapping) else [name]
+    return any(option not in OWN_MODELS for option in names)
 
 
 def _with_ranges(

@@ -34,6 +34,8 @@ class Sweep:
         self.concurrency, self.live = concurrency, live
         self.running: dict[Job, _Progress] = {}
         self.began: float | None = None
+        # A folder that some node cannot see, which ends the sweep.
+        self.unseen: str | None = None
 
     @property
     def done(self) -> bool:

@@ -9,17 +9,25 @@ import ray
 from ray import tune
 
 from ray_ood.data.feed import read_ahead
+from ray_ood.data.manifest import MANIFEST
 from ray_ood.hardware import pick_device, use_threads
 from ray_ood.training.loop import Surroundings
 from ray_ood.training.team import Team
 from ray_ood.tuning.jobs import Job
 from ray_ood.tuning.resources import Layout
+from ray_ood.tuning.run import RUN, Run
 
 if TYPE_CHECKING:
     from ray_ood.training.trainer import WarmTrainer
 
 # Tune can stop a trial only between two calls of `step`.
 _HEARTBEAT_SECONDS = 5
+
+
+def _unseen(run: Run, job: Job) -> str | None:
+    """A folder of the driver's that this node cannot see."""
+    marked = [(run.folder, RUN), (job.dataset.folder, MANIFEST)]
+    return next((folder.uri for folder, marker in marked if not folder.has(marker)), None)
 
 
 class JobTrial(tune.Trainable):
@@ -59,7 +67,10 @@ class JobTrial(tune.Trainable):
         try:
             job: Job = ray.cloudpickle.loads(config["job"])
             try:
-                self._train(job, config)
+                if unseen := _unseen(config["run"], job):
+                    self.events.put({"unseen": unseen})
+                else:
+                    self._train(job, config)
             except Exception as error:  # One trial's fault must not stop the others.
                 job.fail(error)
         finally:
@@ -74,5 +85,6 @@ class JobTrial(tune.Trainable):
         if self.trainer is None:
             from ray_ood.training.trainer import WarmTrainer
 
-            self.trainer = WarmTrainer(layout.workers, layout.cpus, layout.gpus, config["scratch"])
+            storage = config["run"].scratch / "train"
+            self.trainer = WarmTrainer(layout.workers, layout.cpus, layout.gpus, storage)
         self.trainer.run(job.run, self._report)

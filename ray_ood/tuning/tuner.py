@@ -14,9 +14,9 @@ from ray.tune.search import Searcher
 
 from ray_ood import cluster
 from ray_ood.errors import UserError
-from ray_ood.storage import Folder
 from ray_ood.tuning.jobs import Job
 from ray_ood.tuning.resources import Layout
+from ray_ood.tuning.run import Run
 from ray_ood.tuning.sweep import Sweep
 from ray_ood.tuning.trainable import JobTrial
 
@@ -34,9 +34,9 @@ _QUIET_TUNE = {
 class _Jobs(Searcher):
     """Gives Tune the sweep's jobs, whose points the sweep asks of Optuna."""
 
-    def __init__(self, sweep: Sweep, layout: Layout, scratch: Folder) -> None:
+    def __init__(self, sweep: Sweep, layout: Layout, run: Run) -> None:
         super().__init__()
-        self.sweep, self.layout, self.scratch = sweep, layout, scratch
+        self.sweep, self.layout, self.run = sweep, layout, run
         self.jobs: dict[str, Job] = {}
 
     def suggest(self, trial_id: str) -> Any:
@@ -49,10 +49,11 @@ class _Jobs(Searcher):
             # As bytes, since Tune copies a trial's configuration many times.
             "job": ray.cloudpickle.dumps(job),
             "layout": self.layout,
-            "scratch": self.scratch,
+            "run": self.run,
         }
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        self.sweep.unseen = self.sweep.unseen or result.get("unseen")
         if "done_share" in result and trial_id in self.jobs:
             self.sweep.report(self.jobs[trial_id], result["done_share"], result["best"])
 
@@ -88,6 +89,11 @@ class _Watchdog(tune.Callback):
         self.fed = time.monotonic()
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        if self.sweep.unseen:
+            raise UserError(
+                f"A node of the cluster cannot see {self.sweep.unseen}. Put the data, --out and "
+                "RAY_OOD_CACHE in a folder that all nodes share, or on S3."
+            )
         if not self.sweep.is_starved:
             self.fed = time.monotonic()
         elif time.monotonic() - self.fed > self.minutes * 60:
@@ -115,12 +121,12 @@ def _quiet() -> Iterator[None]:
             logger.setLevel(level)
 
 
-def run_on_tune(sweep: Sweep, layout: Layout, scratch: Folder, wait_minutes: float) -> None:
+def run_on_tune(sweep: Sweep, layout: Layout, run: Run, wait_minutes: float) -> None:
     with _quiet(), cluster.environment({"TUNE_MAX_PENDING_TRIALS_PG": str(layout.concurrency)}):
         tuner = tune.Tuner(
             JobTrial,
             tune_config=tune.TuneConfig(
-                search_alg=_Jobs(sweep, layout, scratch / "train"),
+                search_alg=_Jobs(sweep, layout, run),
                 scheduler=_KeepWarm(layout.concurrency),
                 num_samples=-1,
                 reuse_actors=True,
@@ -129,7 +135,7 @@ def run_on_tune(sweep: Sweep, layout: Layout, scratch: Folder, wait_minutes: flo
             ),
             run_config=tune.RunConfig(
                 name="tune",
-                storage_path=scratch.uri,
+                storage_path=run.scratch.uri,
                 verbose=0,
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 callbacks=[_Watchdog(sweep, wait_minutes)],

@@ -125,3 +125,16 @@ def test_any_study_name_is_a_safe_and_distinct_folder():
     names = ["rcsv", "RCSV", "../rcsv", "a/b", "a b", "λ", "by[rho=1]"]
     assert len({slug(name).lower() for name in names}) == len(names)
     assert not any(set(slug(name)) & set("/.\\ ") for name in names)
+
+
+def test_an_override_beats_a_studys_own_value(tmp_path):
+    (tmp_path / "e.yaml").write_text(FILE)
+    overrides = ["methods.erm.training.steps=7", "training.steps=10"]
+    found = studies(tmp_path / "e.yaml", overrides=overrides)
+    assert [found[name].trial({}).training.steps for name in ("erm", "rcsv")] == [7, 10]
+
+
+def test_backbones_in_a_grid_get_fine_tuning_rates():
+    model = {"name": {"grid": ["timm/resnet18", "timm/resnet34"]}}
+    found = studies({"data": "x", "model": model, "methods": ["erm"]})
+    assert [study.ranges["optimizer.lr"].values for study in found.values()] == [(1e-6, 1e-4)] * 2

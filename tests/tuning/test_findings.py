@@ -22,7 +22,7 @@ def test_the_findings_are_those_of_the_saved_step(features, tmp_path, capsys):
         "data": features.folder.uri,
         "methods": {"ail": AIL, "erm": {}},
         "optimizer": {"lr": 0.5},
-        "training": {"steps": 12, "batch_size": 32},
+        "training": {"steps": 20, "batch_size": 32},
         "search": {"trials": 3, "seeds": 1},
     }
     results = tune_here(experiment, tmp_path)["methods"]

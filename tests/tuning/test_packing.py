@@ -8,8 +8,8 @@ from ray_ood.tuning.packing import pack_limit, split_into_packs, wave_size
 from tests.support import make_trial
 
 
-@given(budget=st.integers(13, 20_000), limit=st.integers(2, 128), slots=st.integers(1, 64))
-def test_a_packed_search_has_at_least_four_waves(budget, limit, slots):
+@given(budget=st.integers(13, 20_000), limit=st.integers(1, 128), slots=st.integers(1, 64))
+def test_a_search_has_at_least_four_waves(budget, limit, slots):
     assert math.ceil(budget / wave_size(budget, limit, slots)) >= 4
 
 

@@ -2,8 +2,9 @@ import pytest
 import yaml
 
 from ray_ood import UserError
+from ray_ood.capacity import Nodes, launcher_nodes, total
 from ray_ood.config.sections import ResourceSettings
-from ray_ood.tuning.resources import Layout, Nodes, launcher_nodes, plan_layout, total
+from ray_ood.tuning.resources import Layout, plan_layout
 from tests.support import ROOT
 
 LAPTOP = [Nodes(cpus=2, gpus=0)]

@@ -19,7 +19,12 @@ from ray_ood.methods import METHODS
 from ray_ood.methods.base import Method, Stage
 from ray_ood.models.saving import load_model
 from ray_ood.storage import Folder
+from ray_ood.training.loop import Surroundings
+from ray_ood.tuning.course import Course
+from ray_ood.tuning.experiment import Experiment
+from ray_ood.tuning.inputs import open_data
 from ray_ood.tuning.jobs import TrainJob
+from ray_ood.tuning.run import Run
 from tests.support import assert_same, feature_source, make_features, tune_here
 
 
@@ -220,3 +225,51 @@ def test_grid_cells_share_their_seeds_and_names_stay_text(experiment, tmp_path, 
     assert names[0] in capsys.readouterr().out
     first, second = ([trial.params for trial in optuna_trials(tmp_path, name)] for name in names)
     assert first == second
+
+
+def test_a_seed_that_raised_is_tried_again_and_none_is_taken_away(
+    experiment, tmp_path, monkeypatch
+):
+    run = TrainJob.run
+
+    def second_seed_raises(job, around):
+        if job.name.endswith("seed-2"):
+            raise OSError("the node is gone")
+        run(job, around)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TrainJob, "run", second_seed_raises)
+        entry = tune_here(experiment, tmp_path, ["erm"])["methods"]["erm"]
+    assert entry["failed_seeds"] == [{"seed": 2, "cause": "OSError: the node is gone"}]
+    for overrides in ([], ["search.seeds=1"]):
+        entry = tune_here(experiment, tmp_path, ["erm"], overrides)["methods"]["erm"]
+        assert ([seed["seed"] for seed in entry["seeds"]], entry["failed_seeds"]) == ([1, 2], [])
+
+
+def test_a_study_whose_trials_all_failed_can_be_mended(experiment, tmp_path):
+    wild = {"optimizer": {"name": "sgd", "lr": 1e30, "weight_decay": 1}}
+    with pytest.raises(UserError, match="Every trial failed"):
+        tune_here(experiment, tmp_path, ["erm"], wild)
+    assert tune_here(experiment, tmp_path, ["erm"])["methods"]["erm"]["failed"] == []
+
+
+def test_unusual_ranges_reach_the_table(experiment, tmp_path, capsys):
+    overrides = [
+        "methods.rcsv.lambda={int: [0, 9]}",
+        "training.micro_batch={choice: [null]}",
+        "model.name={choice: [linear, mlp]}",
+    ]
+    tune_here(experiment, tmp_path, ["rcsv"], [*overrides, "search.seeds=0"])
+    assert {trial.params["lambda"] % 1 for trial in optuna_trials(tmp_path, "rcsv")} == {0}
+    assert "micro_batch=None" in capsys.readouterr().out
+
+
+def test_a_big_models_next_trial_starts_as_soon_as_one_ends(tmp_path):
+    overrides = ["model={name: cnn, width: 1}", "training.steps=1", "search.trials=16"]
+    experiment, dataset = open_data(Experiment.load("demo", ["erm"], overrides))
+    course = Course(experiment.studies[0], experiment, dataset, Run(Folder.at(tmp_path)), slots=99)
+    jobs = list(iter(course.next_job, None))
+    assert [job.numbers for job in jobs] == [[0], [1], [2], [3]]
+    jobs[2].run(Surroundings())
+    course.finish(jobs[2])
+    assert [job.numbers for job in iter(course.next_job, None)] == [[4]]

@@ -1,0 +1,64 @@
+"""What a cluster can ever hold: an autoscaling one starts small."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from ray_ood import cluster
+
+# An autoscaler may have no limit; asking it for more than this at once helps nobody.
+_MOST_NODES = 1000
+
+
+@dataclass(frozen=True)
+class Nodes:
+    cpus: float
+    gpus: float
+    count: int = 1
+
+
+def capacity() -> list[Nodes]:
+    """The nodes of the cluster at its largest. With no cluster, this machine."""
+    if not cluster.is_connected() or cluster.local_scratch():
+        import torch
+
+        return [Nodes(cluster.local_cpus(), torch.cuda.device_count())]
+    import ray
+
+    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    now = [Nodes(node.get("CPU", 0), node.get("GPU", 0)) for node in alive]
+    choices = (now, _autoscaler_nodes(), launcher_nodes(Path.home() / "ray_bootstrap_config.yaml"))
+    return max(choices, key=lambda nodes: (total(nodes, "gpus"), total(nodes, "cpus")))
+
+
+def total(nodes: list[Nodes], resource: str) -> float:
+    return float(sum(getattr(kind, resource) * kind.count for kind in nodes))
+
+
+def _autoscaler_nodes() -> list[Nodes]:
+    from ray._private.state import state
+
+    config = state.get_cluster_config()
+    return [
+        Nodes(
+            group.resources.get("CPU", 0),
+            group.resources.get("GPU", 0),
+            _MOST_NODES if group.max_count < 0 else min(group.max_count, _MOST_NODES),
+        )
+        for group in (config.node_group_configs if config else ())
+    ]
+
+
+def launcher_nodes(path: Path) -> list[Nodes]:
+    """The node types in the cluster file that `ray up` leaves on the head."""
+    config = (yaml.safe_load(path.read_text()) if path.is_file() else None) or {}
+    limit = config.get("max_workers", _MOST_NODES)
+    return [
+        Nodes(
+            kind.get("resources", {}).get("CPU", 0),
+            kind.get("resources", {}).get("GPU", 0),
+            min(kind.get("max_workers", 0), limit) + (name == config.get("head_node_type")),
+        )
+        for name, kind in config.get("available_node_types", {}).items()
+    ]
