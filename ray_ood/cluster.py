@@ -4,10 +4,12 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -81,7 +83,11 @@ def connect() -> Iterator[None]:
         yield
         return
     address = address_to_join()
+    handler = signal.getsignal(signal.SIGTERM)
     with _joined(address) if address else _private():
+        # Ray has put in a handler of its own, which prints a stack trace as if it had crashed.
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
         yield
 
 

@@ -35,8 +35,15 @@ def summary(error: BaseException) -> str:
 @contextlib.contextmanager
 def as_command() -> Iterator[None]:
     """End a script as `ray-ood` ends: with one message and status 2 on a mistake, 130 on Ctrl-C."""
-    # Ending by an exception, not by the signal itself, lets Ray be shut down on the way out.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    terminated = False
+
+    def interrupt(*_: object) -> None:
+        # As on Ctrl-C, so that Ray is shut down on the way out. It takes SystemExit for a fault.
+        nonlocal terminated
+        terminated = True
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)
     try:
         yield
     except UserError as error:
@@ -48,3 +55,6 @@ def as_command() -> Iterator[None]:
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        if terminated:
+            sys.exit(128 + signal.SIGTERM)

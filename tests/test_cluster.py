@@ -99,6 +99,6 @@ def test_ray_is_gone_after_a_signal(number, status, features, tmp_path):
                 process.kill()
     _, alive = psutil.wait_procs(children, timeout=10)
     assert [child.cmdline() for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
-    assert process.returncode == status
+    assert process.returncode == status, errors
     assert "the same command continues" in errors
     assert "Traceback" not in errors

@@ -107,7 +107,7 @@ def execute(experiment: Experiment, out: Folder, prefer_ray: bool = True) -> dic
             on_ray = prefer_ray or layout.workers > 0 or cluster.is_connected()
             try:
                 failures = _sweep(experiment, dataset, run, layout, on_ray)
-            except (KeyboardInterrupt, SystemExit):
+            except KeyboardInterrupt:
                 note(f"Stopped. What was finished is in {out}; the same command continues it.")
                 raise
             results = write_results(run, dataset.manifest, experiment.search.select or "")
