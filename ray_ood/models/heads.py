@@ -51,4 +51,4 @@ def _product(weight: Tensor, columns: Tensor) -> Tensor:
         product = (nn.functional.pad(flat, (0, 0, 0, _FEWEST_ROWS - rows)) @ columns)[:rows]
     else:
         product = flat @ columns
-    return product.unflatten(0, weight.shape[:-1])
+    return product.view(*weight.shape[:-1], -1)

@@ -110,6 +110,7 @@ class Loop:
                 total = total + self.backward(stage, step, forward)
                 for optimizer in self.learner.optimizers:
                     optimizer.step(step.index, steps)
+                self._report(index, step.index + 1)
             self._pause(index, stop, total / (stop - first), stop in rungs)
             if not self.board.running:
                 return
@@ -151,7 +152,7 @@ class Loop:
         return loss.detach()
 
     def _pause(self, index: int, step: int, loss: Tensor, is_rung: bool) -> None:
-        """Evaluate, drop the trials that end here, and now and then save and report."""
+        """Evaluate, drop the trials that end here, and now and then save a checkpoint."""
         before, taken = self.board.running, sum(self.lengths[:index]) + step
         figures = {"train_loss": loss.cpu().numpy()}
         if self.stages[index].selects:
@@ -173,8 +174,10 @@ class Loop:
                 tensors |= prefixed(f"best.{trial}", weights)
             Checkpoint(index, step, self.board.outcomes, tensors).save(self.around.checkpoints)
             self.saved_at = time.monotonic()
-        if now - self.reported_at >= self.around.report_seconds:
+
+    def _report(self, index: int, step: int) -> None:
+        if (now := time.monotonic()) - self.reported_at >= self.around.report_seconds:
             leader = self.board.leader
             best = None if leader is None else self.board.outcomes[leader].at_best("score")
-            self.around.report(taken / sum(self.lengths), best)
+            self.around.report((sum(self.lengths[:index]) + step) / sum(self.lengths), best)
             self.reported_at = now

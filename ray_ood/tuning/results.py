@@ -1,5 +1,6 @@
 """Writes what a run leaves for its reader: `results.json`, `trials.parquet` and `study.db`."""
 
+import itertools
 import json
 import platform
 from collections.abc import Mapping, Sequence
@@ -108,9 +109,8 @@ def _trials_table(studies: Mapping[str, tuple[Study, Sequence[Record]]]) -> pa.T
     columns = {name: column.take(owners) for name, column in _columns(trials).items()}
     columns["best"] = pa.array(best, pa.bool_())
     for name in dict.fromkeys(name for outcome in outcomes for name in outcome.evaluations):
-        columns[name] = pa.array(
-            [value for o in outcomes for value in o.evaluations.get(name) or [None] * _rows(o)]
-        )
+        series = (o.evaluations.get(name) or [None] * _rows(o) for o in outcomes)
+        columns[name] = pa.array(itertools.chain.from_iterable(series))
     return pa.table(columns)
 
 
