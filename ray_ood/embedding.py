@@ -152,7 +152,7 @@ class Embedding:
     def _stream(self, chunks: list[_Chunk]) -> Iterator[tuple[int, bytes]]:
         import ray
 
-        from ray_ood.data.stream import planned_rows
+        from ray_ood.data.stream import planned_rows, tables
 
         cpus, gpus = int(ray.cluster_resources().get("CPU", 1)), int(total(capacity(), "gpus"))
         largest = max(int(node["Resources"].get("CPU", 1)) for node in ray.nodes() if node["Alive"])
@@ -177,7 +177,7 @@ class Embedding:
         embedded.context.target_max_block_size = None  # A chunk must reach its actor whole.
         embedded.context.wait_for_min_actors_s = _WAIT_MINUTES * 60
         try:
-            for table in embedded.iter_batches(batch_size=None, batch_format="pyarrow"):
+            for table in tables(embedded):
                 yield from zip(table["block"].to_pylist(), table["views"].to_pylist(), strict=True)
         except ray.exceptions.GetTimeoutError as error:
             raise UserError(

@@ -101,6 +101,7 @@ class Feed:
     read: Reader = read_here
     rank: int = 0
     world: int = 1
+    threads: int = 1
 
     @property
     def block_rows(self) -> int:
@@ -121,6 +122,6 @@ class Feed:
         rows = share(self.dataset.rows(split), self.rank, self.world)
         starts = range(0, len(rows), self.block_rows)
         blocks: list[Block] = [(split, rows[i : i + self.block_rows], None) for i in starts]
-        # Starting a stream at every evaluation would cost more than reading a single block.
-        read = self.read if len(blocks) > 1 else read_here
+        # A Ray Data stream would start new processes at every evaluation, so threads read these.
+        read = read_ahead(self.threads)
         return rebatch(read(self.dataset, blocks), size)

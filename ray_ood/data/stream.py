@@ -1,6 +1,8 @@
 """Turns blocks of planned row ids into inputs, with Ray Data."""
 
 import logging
+import threading
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import ray.data
+from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data.block import BlockMetadata
 from ray.data.datasource import Datasource, ReadTask
 
@@ -49,10 +52,40 @@ class _PlannedRows(Datasource):
         ]
 
 
+_waiting = threading.Event()
+
+
+class _Pace(ExecutionCallback):
+    """Slows Ray Data's scheduler down while nobody waits for rows.
+
+    Once the readers are as far ahead as they may be, it would spin, and take a core and the
+    interpreter's lock from training.
+    """
+
+    def on_execution_step(self, executor: Any) -> None:
+        time.sleep(0.01)
+        _waiting.wait(0.25)
+
+
+def tables(rows: ray.data.Dataset) -> Iterator[pa.Table]:
+    """The blocks of a dataset from `planned_rows`, with its scheduler awake while one is due."""
+    blocks = iter(rows.iter_batches(batch_size=None, batch_format="pyarrow"))
+    while True:
+        _waiting.set()
+        try:
+            table = next(blocks, None)
+        finally:
+            _waiting.clear()
+        if table is None:
+            return
+        yield table
+
+
 def planned_rows(dataset: Dataset, blocks: Blocks, readers: int) -> ray.data.Dataset:
     """A Ray Dataset of the rows in `blocks`, in order, with the columns `block` and `inputs`."""
     context = ray.data.DataContext.get_current().copy()
     context.execution_options.preserve_order = True
+    context.custom_execution_callback_classes = [_Pace]
     context.enable_progress_bars = False
     context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
@@ -73,5 +106,5 @@ def read_streamed(dataset: Dataset, blocks: Blocks, readers: int = 1) -> Iterato
     # Unchecked, the readers would fill the object store with rows that a stopped trial never uses.
     ahead = ray.data.ExecutionResources.for_limits(object_store_memory=4 * readers * BLOCK_BYTES)
     rows.context.execution_options.resource_limits = ahead
-    for table in rows.iter_batches(batch_size=None, batch_format="pyarrow"):
+    for table in tables(rows):
         yield from_arrow(table["inputs"], dataset.shape)

@@ -85,10 +85,8 @@ class Stage:
     begin: Callable[[Whole], None] | None = None
     # False where the loss reads only what the method has kept by row id.
     reads_inputs: bool = True
-    # Whether this stage's weights are scored on validation, and so can be chosen.
+    # Whether this stage's weights are scored on validation, and so can be chosen or stopped early.
     selects: bool = True
-    # Early stopping spares a trial up to this step, before which its penalty is not at work.
-    onset: int = 0
     # Where this is set, the stage moves only modules of the method, and depends on nothing but
     # the data, the model, the seed and these values. Trials that agree on them train it once.
     shared_by: Mapping[str, Any] | None = None

@@ -17,7 +17,8 @@ def slopes(logits: Tensor, label: Tensor) -> Tensor:
 
 def _sizes(member: Tensor) -> Tensor:
     """The rows that belong most to each environment. Soft weights alone do not fill one."""
-    return ((member == member.amax(-1, keepdim=True)) & (member > 0)).sum(0)
+    weight, home = member.max(-1)
+    return torch.bincount(home[weight > 0], minlength=member.shape[-1])
 
 
 def _mean_over(values: Tensor, present: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class GivenEnvironments(Method):
         """Two, so that the optimiser starts anew: Adam's old moments would stall the second."""
         sample, first = {"risk": self.config.sampler}, int(self.config.anneal * self.task.steps)
         return [
-            Stage(self.early_loss, sample, name="anneal", steps=first, onset=first),
+            Stage(self.early_loss, sample, name="anneal", steps=first, selects=False),
             Stage(
                 lambda step: self.loss(step, self.lambda_), sample, steps=self.task.steps - first
             ),

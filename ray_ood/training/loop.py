@@ -43,6 +43,9 @@ class Surroundings:
     checkpoint_seconds: float = 60.0
     shared_stages: Folder | None = None
 
+    def feed(self, dataset: Dataset) -> Feed:
+        return Feed(dataset, self.read, self.team.rank, self.team.world, torch.get_num_threads())
+
 
 class Loop:
     """Trains one trial, or a pack of them, and keeps the best weights of each."""
@@ -61,7 +64,7 @@ class Loop:
         self.precision = resolve_precision(self.training.precision, self.trial.model)
         view = None if self.trial.model.is_backbone else self.trial.model.view
         self.dataset = dataset.only("train", "validation").viewed(view)
-        self.feed = Feed(self.dataset, self.around.read, self.team.rank, self.team.world)
+        self.feed = self.around.feed(self.dataset)
         self.validation = self.dataset.labels("validation")
         self.train_groups = self.dataset.labels("train").group_counts()
 
@@ -97,12 +100,13 @@ class Loop:
             if stage.begin:
                 stage.begin(self.whole)
             self.learner.begin(stage)
-        shared = SharedStage.of(self.around.shared_stages, self.trial, stage, self.team)
+        data = self.dataset.manifest.fingerprint
+        shared = SharedStage.of(self.around.shared_stages, data, self.trial, stage, self.team)
         if shared and shared.restore():
             return
         count = min(steps, self.training.evaluations)
         stops = [steps * (part + 1) // count for part in range(count)]
-        rungs = self.pruner.rungs(stops, stage.onset) if self.pruner and stage.selects else []
+        rungs = self.pruner.rungs(stops) if self.pruner and stage.selects else []
         batches = self.batches(index, range(start, steps))
         for first, stop in itertools.pairwise([start, *(stop for stop in stops if stop > start)]):
             total = torch.zeros((), device=self.team.device)

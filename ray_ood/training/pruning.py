@@ -20,11 +20,11 @@ class Pruner:
 
     history: Sequence[Sequence[float]] = ()
 
-    def rungs(self, evaluations: Sequence[int], onset: int) -> list[int]:
-        """The steps at which to decide: a ninth and a third of the way from `onset` to the end."""
-        later = [step for step in evaluations if step > onset]
-        places = {math.ceil(len(later) / REDUCTION**power) for power in range(1, RUNGS + 1)}
-        return [later[place - 1] for place in sorted(places) if 0 < place < len(later)]
+    def rungs(self, evaluations: Sequence[int]) -> list[int]:
+        """The steps at which to decide: a ninth and a third of the way through a scored stage."""
+        count = len(evaluations)
+        places = {math.ceil(count / REDUCTION**power) for power in range(1, RUNGS + 1)}
+        return [evaluations[place - 1] for place in sorted(places) if 0 < place < count]
 
     def cut(self, rung: int, scores: Sequence[float]) -> float:
         """The lowest score that goes on, given these new ones."""

@@ -23,13 +23,13 @@ class SharedStage:
 
     @classmethod
     def of(
-        cls, folder: Folder | None, trial: Trial, stage: Stage, team: Team
+        cls, folder: Folder | None, data: str, trial: Trial, stage: Stage, team: Team
     ) -> "SharedStage | None":
         if folder is None or stage.shared_by is None:
             return None
         training = trial.training.model_dump(include={"seed", "precision", "augment"})
         batch = stage.batch_size or trial.training.batch_size
-        depends = [trial.method_name, trial.model.model_dump(), training, batch, stage.shared_by]
+        depends = [data, trial.method_name, dict(trial.model), training, batch, stage.shared_by]
         key = hashlib.sha256(json.dumps(depends, sort_keys=True).encode()).hexdigest()[:16]
         modules = nn.ModuleList(move.module for move in stage.moves if move.module is not None)
         return cls(folder, f"{stage.name}-{key}.safetensors", modules, team)

@@ -107,7 +107,8 @@ def _in_every_study(document: dict[str, Any], key: str, value: Any) -> dict[str,
 
 
 def _unknown_key(key: str) -> UserError:
-    sections = dict(SECTIONS, search=SearchSettings, resources=ResourceSettings)
+    sections = dict(SECTIONS)
+    sections.update(search=SearchSettings, resources=ResourceSettings)
     homes = [name for name, kind in sections.items() if key in kind.names()]
     homes += [f"methods.{name}" for name, method in METHODS.items() if key in method.Config.names()]
     if homes:

@@ -109,7 +109,7 @@ def _trials_table(studies: Mapping[str, tuple[Study, Sequence[Record]]]) -> pa.T
     columns = {name: column.take(owners) for name, column in _columns(trials).items()}
     columns["best"] = pa.array(best, pa.bool_())
     for name in dict.fromkeys(name for outcome in outcomes for name in outcome.evaluations):
-        series = (o.evaluations.get(name) or [None] * _rows(o) for o in outcomes)
+        series = (o.evaluations.get(name) or itertools.repeat(None, _rows(o)) for o in outcomes)
         columns[name] = pa.array(itertools.chain.from_iterable(series))
     return pa.table(columns)
 

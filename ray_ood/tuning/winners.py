@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from ray_ood.config.files import dump_yaml
 from ray_ood.data.arrays import to_arrow
-from ray_ood.data.feed import Feed
 from ray_ood.evaluation.environments import across_environments
 from ray_ood.evaluation.metrics import Metrics, Scores, average
 from ray_ood.models.saving import load_model
@@ -60,9 +59,8 @@ class ScoreJob(Job):
         team, settings = around.team, self.trial.model
         model = load_model(folder).classifier.to(team.device)
         dataset = self.dataset.viewed(None if settings.is_backbone else settings.view)
-        feed = Feed(dataset, around.read, team.rank, team.world)
         precision = resolve_precision(self.trial.training.precision, settings)
-        forward = SplitForward(model, feed, team, precision)
+        forward = SplitForward(model, around.feed(dataset), team, precision)
         # The training rows cost a pass, and say something only where they have environments.
         with_train = dataset.manifest.splits["train"].known["environment"]
         splits = [split for split in dataset.manifest.splits if with_train or split != "train"]

@@ -155,6 +155,8 @@ def test_trials_share_a_vae_and_offset_it_themselves(features, tmp_path):
     assert_same(under("method.vae", second), {key: v + 0.25 for key, v in pretrained.items()}, 0)
     for other in (ail(vae_steps=5), ail(training={"seed": 1})):
         assert "vae" in stages_run(trace(make_loop(other, features, around=around)))
+    other_data = write_dataset(feature_source(seed=1), Folder.at(tmp_path / "other"))
+    assert "vae" in stages_run(trace(make_loop(ail(), other_data, around=around)))
 
 
 @pytest.mark.parametrize(("steps", "stage"), [(2, 0), (4, 0), (8, 1), (10, 2), (16, 3)])

@@ -121,3 +121,8 @@ def test_one_environment_or_none_is_refused_with_a_pointer_to_ail(method, tmp_pa
     with pytest.raises(UserError, match=r"needs the environment.*do without: .*ail"):
         tune_here({"data": none.folder.uri}, tmp_path / "run", [method])
     assert not (tmp_path / "run").exists()
+
+
+def test_coinciding_clusters_count_as_one_environment():
+    member = torch.tensor([[0.5, 0.5, 0.0], [0.0, 0.0, 1.0]])
+    assert mean_risk(torch.tensor([1.0, 4.0]), member) == 2.5

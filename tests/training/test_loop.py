@@ -90,10 +90,9 @@ def test_the_loop_has_no_way_to_the_test_split(features):
         make_loop(make_trial("erm"), features).whole.logits("test")
 
 
-def test_rungs_lie_after_the_onset_and_keep_the_best_third():
+def test_rungs_lie_at_a_ninth_and_a_third_and_keep_the_best_third():
     stops = list(range(10, 190, 10))
-    assert Pruner().rungs(stops, onset=0) == [20, 60]
-    assert Pruner().rungs(stops, onset=90) == [100, 120]
-    assert Pruner().rungs([10], onset=0) == []
+    assert Pruner().rungs(stops) == [20, 60]
+    assert Pruner().rungs([10]) == []
     assert Pruner([[0.1, 0.9, 0.5, 0.7]]).cut(0, [0.2, 0.8]) == 0.8
     assert Pruner([[0.9]]).cut(0, [0.2]) < 0
