@@ -18,7 +18,7 @@ from ray_ood.storage import Folder
 from ray_ood.training.loop import Loop, Surroundings
 from ray_ood.tuning.study import parse_studies
 
-MODEL, STEPS, BATCH = "resnet18.a1_in1k", 14, 32
+MODEL, STEPS, BATCH = "resnet18.a1_in1k", 10, 16
 
 
 class _Enough(Exception):
