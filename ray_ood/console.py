@@ -15,7 +15,7 @@ LOG_INTERVAL_S = 30.0
 
 
 def note(text: str) -> None:
-    err.print(text, soft_wrap=True)
+    err.print(text, soft_wrap=not err.is_terminal)
 
 
 @contextlib.contextmanager

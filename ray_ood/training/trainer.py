@@ -38,7 +38,8 @@ def _serve(mailbox: Any, cpus: float) -> None:
 
     def report(done: float, best: float | None) -> None:
         if team.rank == 0:
-            mailbox.tell.remote((done, best))
+            # An async actor keeps no order, so an unawaited report could come after the finish.
+            ray.get(mailbox.tell.remote((done, best)))
 
     while (work := ray.get(mailbox.take.remote(team.rank))) is not None:
         ray.cloudpickle.loads(work)(Surroundings(team, read, report))
