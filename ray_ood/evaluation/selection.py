@@ -1,8 +1,6 @@
 """Selection rules. A rule picks the step within a trial, and the trial within a study."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -50,16 +48,3 @@ RULES = {
         Rule("expected_inferred_groups", "inferred_groups", inferred=True, expected=True),
     )
 }
-
-
-def recommend(studies: Mapping[str, Mapping[str, Any]]) -> str | None:
-    """The study of `results.json` whose winner does best on validation; the first on a tie.
-
-    It compares the fresh seeds. A saved model's own score is too high, as the best of many trials.
-    """
-
-    def rank(name: str) -> tuple[float, float]:
-        rule, metrics = RULES[studies[name]["selection"]], studies[name]["validation"]
-        return metrics[rule.name], metrics[rule.tie_break]
-
-    return max((name for name in studies if studies[name]["validation"]), key=rank, default=None)

@@ -4,7 +4,7 @@ from typing import Any
 
 from ray_ood.data.pins import study_named
 from ray_ood.errors import UserError, unknown
-from ray_ood.evaluation.selection import recommend
+from ray_ood.evaluation.recommendation import recommend
 from ray_ood.io.storage import Folder, Location
 from ray_ood.runs import RESULTS, RESULTS_FORMAT, RUN, WINNER, WINNER_FORMAT
 

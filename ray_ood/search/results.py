@@ -12,7 +12,8 @@ from ray_ood.data.labels import FORMAT as GROUPS_FORMAT
 from ray_ood.data.labels import SUMMARY
 from ray_ood.data.pins import without_paths
 from ray_ood.evaluation.anonymity import without_row_names
-from ray_ood.evaluation.selection import RULES, recommend
+from ray_ood.evaluation.recommendation import recommend
+from ray_ood.evaluation.selection import RULES
 from ray_ood.runs import RESULTS, RESULTS_FORMAT, STUDY_DB, TRIALS
 from ray_ood.runs.about import About
 from ray_ood.runs.records import Record, best_record

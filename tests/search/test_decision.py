@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ray_ood import UserError
-from ray_ood.evaluation.selection import recommend
+from ray_ood.evaluation.recommendation import recommend
 from ray_ood.io.storage import Folder
 from ray_ood.models.saving import load_model
 from ray_ood.search.jobs import TrainJob

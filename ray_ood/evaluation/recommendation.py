@@ -1,0 +1,19 @@
+"""Which of a run's winners to recommend."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ray_ood.evaluation.selection import RULES
+
+
+def recommend(studies: Mapping[str, Mapping[str, Any]]) -> str | None:
+    """The study of `results.json` whose winner does best on validation; the first on a tie.
+
+    It compares the fresh seeds. A saved model's own score is too high, as the best of many trials.
+    """
+
+    def rank(name: str) -> tuple[float, float]:
+        rule, metrics = RULES[studies[name]["selection"]], studies[name]["validation"]
+        return metrics[rule.name], metrics[rule.tie_break]
+
+    return max((name for name in studies if studies[name]["validation"]), key=rank, default=None)
