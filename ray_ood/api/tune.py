@@ -37,6 +37,7 @@ def tune(
     out: Location | None = None,
     methods: Sequence[str] | None = None,
     overrides: Overrides | None = None,
+    trials: int | None = None,
     restart: Sequence[str] | None = None,
     dry_run: bool = False,
     verbose: bool = False,
@@ -55,6 +56,8 @@ def tune(
         The studies to run, or methods that the experiment does not list. The default is all.
     overrides : dict or list of str, optional
         Settings to change, as ``{"search.trials": 8}`` or ``["search.trials=8"]``.
+    trials : int, optional
+        The number of trials in each study. It is short for the override ``search.trials``.
     restart : list of str, optional
         Studies whose trials are deleted, so that they start again.
     dry_run : bool, default False
@@ -78,6 +81,8 @@ def tune(
     ('rcsv', 2)
     """
     overrides, folder = parse_overrides(overrides), _out(out, _name(experiment))
+    if trials is not None and overrides.setdefault("search.trials", trials) != trials:
+        raise UserError("--trials and search.trials say different things. Give one of them.")
     if plan := _plan(experiment, overrides):
         plan = plan.unless_kept_in(folder)
     loaded = Experiment.load(plan.document if plan else experiment, methods, overrides)

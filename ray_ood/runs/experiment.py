@@ -243,7 +243,8 @@ class Experiment:
 def _in_every_study(document: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     """An override of a shared section also replaces what the file's studies say of that key."""
     section, entries = key.partition(".")[0], document.get("methods")
-    if section not in SECTIONS or not isinstance(entries, Mapping) or key.count(".") > 1:
+    is_shared = section in SECTIONS or key == "search.trials"
+    if not is_shared or not isinstance(entries, Mapping) or key.count(".") > 1:
         return document
     return document | {
         "methods": {

@@ -23,6 +23,8 @@ class Record:
     # The job's time, shared equally among the trials of a pack.
     seconds: float = 0.0
     ended: float = field(default_factory=time.time)
+    # Whether it lies inside its study's present ranges, and so can win. This is not stored.
+    eligible: bool = field(default=True, kw_only=True)
 
 
 def member_model(number: int) -> str:
@@ -31,6 +33,8 @@ def member_model(number: int) -> str:
 
 def write_records(folder: Folder, records: list[Record]) -> None:
     documents = [vars(record) | {"outcome": vars(record.outcome)} for record in records]
+    for document in documents:
+        del document["eligible"]
     folder.write_json(RECORDS, FORMAT, {"trials": documents}, indent=None)
 
 
@@ -42,9 +46,12 @@ def read_records(folder: Folder) -> list[Record]:
         raise folder.damaged(RECORDS, "it does not list trials") from error
 
 
-def ranked(records: list[Record]) -> list[Record]:
-    """The highest rank first; the earliest trial on a tie. A failed trial has no place."""
-    scored = [record for record in records if record.outcome.rank is not None]
+def ranked(records: list[Record], outside: bool = False) -> list[Record]:
+    """The highest rank first; the earliest trial on a tie.
+
+    A failed trial has no place. One outside the present ranges has one only with `outside`.
+    """
+    scored = [r for r in records if r.outcome.rank is not None and (r.eligible or outside)]
     return sorted(scored, key=lambda record: (record.outcome.rank, -record.number), reverse=True)
 
 

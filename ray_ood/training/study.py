@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, get_args
 
-from pydantic import model_validator
+from pydantic import PositiveInt, model_validator
 
 from ray_ood.config.files import merge_section
 from ray_ood.config.plugins import Plugin, is_plugin
@@ -49,6 +49,13 @@ class InferenceSettings(Settings):
         return self
 
 
+class StudySearch(Settings):
+    """A study's own `search`. It is no part of the space, so it may change freely."""
+
+    # Takes the place of the experiment's `search.trials`.
+    trials: PositiveInt | None = None
+
+
 def slug(name: str) -> str:
     """A study's name as a folder's, distinct from every other on any file system."""
     plain = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")[:60]
@@ -73,6 +80,7 @@ class Study:
     fixed: Params
     ranges: dict[str, Range]
     plugins: Mapping[str, Plugin] = field(default_factory=dict)
+    search: StudySearch = field(default_factory=StudySearch)
 
     def trial(self, params: Params) -> TrialConfig:
         """The configuration at `params`. A range that they leave out takes its default."""
@@ -123,11 +131,13 @@ class Study:
         return [dict(zip(self.ranges, point, strict=True)) for point in itertools.product(*finite)]
 
     def budget(self, trials: int) -> int:
+        """How many trials it is to have, where the experiment's `search.trials` is `trials`."""
+        trials = self.search.trials or trials
         points = self.points(trials)
         return trials if points is None else len(points)
 
     def at_defaults(self) -> "Study":
-        return replace(self, fixed=self.fixed | self.defaults(), ranges={})
+        return replace(self, fixed=self.fixed | self.defaults(), ranges={}, search=StudySearch())
 
     def space(self) -> Params:
         """Every setting by dotted key, with each range as an experiment file writes it."""
@@ -136,7 +146,8 @@ class Study:
         return entry | sections | {key: span.written() for key, span in self.ranges.items()}
 
     def entry(self) -> dict[str, Any]:
-        return _nested(self.space())
+        search = self.search.model_dump(exclude_defaults=True)
+        return _nested(self.space()) | ({"search": search} if search else {})
 
 
 def parse_studies(
@@ -166,8 +177,11 @@ def parse_studies(
         if section == "optimizer" and "lr" not in values and _fine_tunes(written):
             values["lr"] = _FINE_TUNING_RATE
         written |= {f"{section}.{k}": v for k, v in _with_ranges(kind, values, section).items()}
-    if config := _config(method, plugins):
-        own = _with_ranges(config, own, f"methods.{name}", also=_OWN_KEYS)
+    config, search = _config(method, plugins), StudySearch()
+    if _has_own_search(own, config):
+        search = StudySearch.parse(own.pop("search") or {}, f"methods.{name}.search")
+    if config:
+        own = _with_ranges(config, own, f"methods.{name}", also=(*_OWN_KEYS, "search"))
     written = own | written
 
     ranges = {
@@ -179,7 +193,18 @@ def parse_studies(
     _check_ranges(Study(name, method, fixed, ranges, plugins))
     grid = {key: ranges.pop(key).values for key in list(ranges) if ranges[key].kind == "grid"}
     cells = [dict(zip(grid, cell, strict=True)) for cell in itertools.product(*grid.values())]
-    return [Study(_cell_name(name, cell), method, fixed | cell, ranges, plugins) for cell in cells]
+    return [
+        Study(_cell_name(name, cell), method, fixed | cell, ranges, plugins, search)
+        for cell in cells
+    ]
+
+
+def _has_own_search(entry: Mapping[str, Any], config: type[Settings] | None) -> bool:
+    """A user's own method may have a setting that is called `search`."""
+    if config:
+        return "search" in entry and "search" not in config.names()
+    search = entry.get("search")
+    return isinstance(search, Mapping) and search.keys() <= set(StudySearch.names())
 
 
 def _config(method: str, plugins: Mapping[str, Plugin]) -> type[Settings] | None:
