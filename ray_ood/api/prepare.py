@@ -61,12 +61,16 @@ def prepare(
         The column to predict.
     attribute : str or list of str
         The columns that define the groups. A group is one class with one value of the attribute.
+        "age:25,45,65" bins a number, "review~sent from my" is whether a text holds that phrase,
+        and "income:missing" is whether the cell is empty.
     attribute_as_input : bool
         Let the model read the attribute columns.
     environment : str
         The column that says where each row was collected, for methods such as IRM.
     entity : str
         Rows with the same value in this column, such as a patient's id, stay in one split.
+    weight : str
+        The column that says how much each row counts, in training and in every metric.
     split : str
         The column that gives each row's split.
     validation, test : path or table
@@ -82,7 +86,7 @@ def prepare(
     image_root : path
         The folder that image paths are relative to. The default is the table's folder.
     drop : str or list of str
-        Columns to leave out.
+        Columns to leave out. "review~sent from my" cuts only that phrase out, in `predict` too.
     keep : str or list of str
         Columns to use as inputs even though they look like an id, an entity or the label.
     category, number, date : str or list of str

@@ -97,7 +97,8 @@ def prepare(
         Many,
         _columns(
             "A column that the model should not rely on, such as region. Each combination of "
-            "class and attribute values is a group.",
+            "class and attribute values is a group. 'age:25,45,65' bins a number, 'review~sent "
+            "from my' is whether a text holds a phrase, and 'income:missing' whether it is empty.",
             "none, and `tune` infers groups",
         ),
     ] = None,
@@ -107,6 +108,9 @@ def prepare(
     ] = None,
     entity: Annotated[
         One, option("COL", "A column such as a patient id. Rows that share it stay in one split.")
+    ] = None,
+    weight: Annotated[
+        One, option("COL", "How much each row counts, in training and in every metric.")
     ] = None,
     split: Annotated[
         One,
@@ -136,7 +140,13 @@ def prepare(
     text: Text = None,
     image: Image = None,
     image_root: ImageRoot = None,
-    drop: Annotated[Many, _columns("Leave this column out of the model's inputs.")] = None,
+    drop: Annotated[
+        Many,
+        _columns(
+            "Leave this column out of the model's inputs. 'review~sent from my' cuts only that "
+            "phrase out of it, in `predict` too."
+        ),
+    ] = None,
     keep: Annotated[
         Many, _columns("Use this column as an input, even if it looks like an id or the label.")
     ] = None,

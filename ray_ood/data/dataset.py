@@ -19,6 +19,7 @@ from ray_ood.data.manifest import (
     LABEL_COLUMNS,
     MANIFEST,
     SHARD_FORMAT,
+    WEIGHT,
     Manifest,
     Shard,
 )
@@ -39,8 +40,10 @@ _FIX = "Run the same `ray-ood prepare` or `embed` again, which repairs it, or co
 
 
 @lru_cache(maxsize=8)
-def _label_table(folder: Folder, fingerprint: str, shards: tuple[Shard, ...]) -> pa.Table:
-    return pa.concat_tables(_read(folder, shard, None, list(LABEL_COLUMNS)) for shard in shards)
+def _label_table(
+    folder: Folder, fingerprint: str, shards: tuple[Shard, ...], columns: tuple[str, ...]
+) -> pa.Table:
+    return pa.concat_tables(_read(folder, shard, None, list(columns)) for shard in shards)
 
 
 def _read(folder: Folder, shard: Shard, group: int | None, columns: list[str]) -> pa.Table:
@@ -151,9 +154,10 @@ class Dataset:
 
     def labels(self, split: str) -> Labels:
         shards = tuple(self.manifest.splits[split].shards)
-        table = _label_table(self.folder, self.manifest.fingerprint, shards)
-        codes = {n: table[n].fill_null(-1).to_numpy().astype(np.int64) for n in LABEL_COLUMNS}
         known = self.manifest.splits[split].known
+        columns = (*LABEL_COLUMNS, WEIGHT) if known.get(WEIGHT) else LABEL_COLUMNS
+        table = _label_table(self.folder, self.manifest.fingerprint, shards, columns)
+        codes = {n: table[n].fill_null(-1).to_numpy().astype(np.int64) for n in LABEL_COLUMNS}
         identities, identity = self.manifest.identities, None
         if known.get(IDENTITY):
             identity = from_arrow(self.columns(split, [IDENTITY])[IDENTITY], (len(identities),))
@@ -166,6 +170,7 @@ class Dataset:
             environments=self.manifest.environments,
             identity=identity,
             identities=identities,
+            weight=table[WEIGHT].to_numpy() if WEIGHT in columns else None,
         )
         if self.judge and split == "validation":
             return replace(labels, inferred=self.judge.judged(labels))

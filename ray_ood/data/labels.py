@@ -33,6 +33,8 @@ class Labels:
     identities: Sequence[str] = ()
     # On validation, the inferred group in which each row is judged.
     inferred: np.ndarray | None = None
+    # How much each row counts, in training and in metrics. All are above 0.
+    weight: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.label)

@@ -11,7 +11,7 @@ from ray_ood.data.preprocessing import Preprocessing
 FORMAT, SHARD_FORMAT = 2, 1
 MANIFEST = "dataset.json"
 LABEL_COLUMNS = ("label", "attribute", "environment")
-IDENTITY = "identity"
+IDENTITY, WEIGHT = "identity", "weight"
 
 
 class Inputs(BaseModel, frozen=True):

@@ -110,6 +110,8 @@ class Preprocessing(BaseModel, frozen=True):
     fit: Fit = "stretch"
     augment: bool = False
     pixels: PixelCoding | None = Field(default=None, exclude_if=lambda pixels: pixels is None)
+    # By column, the phrases that are cut out before anything reads it.
+    dropped_phrases: dict[str, list[str]] = Field(default={}, exclude_if=lambda cut: not cut)
     reading: Reading = Reading()
 
     @property

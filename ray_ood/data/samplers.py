@@ -49,13 +49,15 @@ class Shuffled:
 
 
 class Balanced:
-    """With replacement: any non-empty stratum equally likely, then any of its rows."""
+    """With replacement: any non-empty stratum equally likely, then one of its rows by weight."""
 
-    def __init__(self, strata: np.ndarray) -> None:
+    def __init__(self, strata: np.ndarray, weight: np.ndarray | None = None) -> None:
         known = np.flatnonzero(strata >= 0)
         self.members = known[np.argsort(strata[known], kind="stable")]
         self.codes, self.counts = np.unique(strata[known], return_counts=True)
         self.starts = np.cumsum(self.counts) - self.counts
+        # Laid end to end, the members' weights begin and end at these.
+        self.edges = None if weight is None else np.append(0, np.cumsum(weight[self.members]))
 
     def draw(self, key: Key, start: int, size: int) -> np.ndarray:
         spans = _spans(start, size, _DRAWS)
@@ -63,6 +65,12 @@ class Balanced:
         return self.pick((draws[:, 0] * len(self.counts)).astype(np.int64), draws[:, 1])
 
     def pick(self, stratum: np.ndarray, uniform: np.ndarray) -> np.ndarray:
-        within = (uniform * self.counts[stratum]).astype(np.int64)
-        rows: np.ndarray = self.members[self.starts[stratum] + within]
+        first, counts = self.starts[stratum], self.counts[stratum]
+        if self.edges is None:
+            places = first + (uniform * counts).astype(np.int64)
+        else:
+            low, high = self.edges[first], self.edges[first + counts]
+            places = self.edges.searchsorted(low + uniform * (high - low), "right") - 1
+            places = places.clip(first, first + counts - 1)
+        rows: np.ndarray = self.members[places]
         return rows

@@ -12,6 +12,27 @@ from ray_ood.data.windows import Windowed, Windows
 _ROWS, _AUGMENTATION, _NOISE, _WINDOWS = range(4)
 
 
+def _strata(name: SamplerName, labels: Labels, among: np.ndarray | None) -> np.ndarray | None:
+    """The strata that a sampler balances, or None where it goes through shuffled epochs."""
+    if name == "uniform" and among is None and labels.weight is None:
+        return None
+    strata = {"uniform": 0 * labels.label, "class_balanced": labels.label}.get(name)
+    strata = labels.group if strata is None else strata
+    return strata if among is None else np.where(among, strata, -1)
+
+
+def row_probabilities(
+    name: SamplerName, labels: Labels, among: np.ndarray | None = None
+) -> np.ndarray:
+    """Each row's chance in one draw of a sampler. `among` masks the rows that may be drawn."""
+    if (strata := _strata(name, labels, among)) is None:
+        return np.full(len(labels), 1 / len(labels))
+    weight = (strata >= 0) * (1.0 if labels.weight is None else labels.weight)
+    totals = np.bincount(strata + 1, weight)
+    shares = np.divide(weight, totals[strata + 1], out=np.zeros(len(labels)), where=strata >= 0)
+    return np.asarray(shares / np.count_nonzero(totals))
+
+
 class Plan:
     """The global batch of every step of a stage: one sample from each sampler, end to end."""
 
@@ -32,14 +53,10 @@ class Plan:
         self.samplers = [self._sampler(name, labels, windows) for name in samplers]
 
     def _sampler(self, name: SamplerName, labels: Labels, windows: Windows | None) -> Sampler:
-        strata = None
-        if name != "uniform":
-            strata = labels.label if name == "class_balanced" else labels.group
-        if self.among is not None:
-            strata = np.where(self.among, 0 if strata is None else strata, -1)
+        strata = _strata(name, labels, self.among)
         if windows is not None:
-            return Windowed(windows, (*self.key, _WINDOWS), strata)
-        return Shuffled(len(labels)) if strata is None else Balanced(strata)
+            return Windowed(windows, (*self.key, _WINDOWS), strata, labels.weight)
+        return Shuffled(len(labels)) if strata is None else Balanced(strata, labels.weight)
 
     def rows(self, step: int) -> np.ndarray:
         return np.concatenate(

@@ -141,8 +141,10 @@ class Windows:
 class Windowed:
     """A uniform sampler, or given `strata` a balanced one. `key` is the same for a whole plan."""
 
-    def __init__(self, windows: Windows, key: Key, strata: np.ndarray | None) -> None:
-        self.windows, self.key, self.strata = windows, key, strata
+    def __init__(
+        self, windows: Windows, key: Key, strata: np.ndarray | None, weight: np.ndarray | None
+    ) -> None:
+        self.windows, self.key, self.strata, self.weight = windows, key, strata, weight
         self.whole = None if strata is None else Balanced(strata)
         self.open: list[tuple[range, np.ndarray, Sampler]] = []
 
@@ -167,7 +169,9 @@ class Windowed:
             sampler = Shuffled(len(rows))
         else:
             rows = self._with_rare_strata(places, generator(*self.key, span.start, 0))
-            sampler = Balanced(self.strata[rows])
+            sampler = Balanced(
+                self.strata[rows], None if self.weight is None else self.weight[rows]
+            )
         # Readers run ahead of the loop, so two windows are in use at a boundary.
         self.open = [*self.open[-1:], (span, rows, sampler)]
         return span, rows, sampler

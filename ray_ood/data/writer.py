@@ -17,6 +17,7 @@ from ray_ood.data.manifest import (
     LABEL_COLUMNS,
     MANIFEST,
     SHARD_FORMAT,
+    WEIGHT,
     Description,
     Manifest,
     Shard,
@@ -47,6 +48,7 @@ class Rows:
     entity: Sequence[str | None] | None = None
     # [rows, identities], true where the row has that one of the description's `identities`.
     identity: np.ndarray | None = None
+    weight: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,11 @@ class _SplitWriter:
             columns[IDENTITY] = to_arrow(marks)
             self.known[IDENTITY] = self.known.get(IDENTITY, 0) + size
             self._digest(IDENTITY).update(marks.tobytes())
+        if rows.weight is not None:
+            weights = np.ascontiguousarray(rows.weight, np.float64)
+            columns[WEIGHT] = pa.array(weights)
+            self.known[WEIGHT] = self.known.get(WEIGHT, 0) + size
+            self._digest(WEIGHT).update(weights.tobytes())
         for name, values in rows.inputs.items():
             columns[name] = self._inputs(name, values)
         self.pending.append(pa.table(columns))

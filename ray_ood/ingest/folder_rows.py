@@ -11,10 +11,11 @@ import pyarrow as pa
 from ray_ood.errors import StorageError, UserError
 from ray_ood.ingest.image_tables import Joined, NamesNoImages, join, metadata_files
 from ray_ood.ingest.layouts import Layout, Place, label_in_name, listed
-from ray_ood.ingest.options import FolderOptions, spelt_as
+from ray_ood.ingest.options import FolderOptions, derived_groups, spelt_as
 from ray_ood.io.storage import Folder
 from ray_ood.tables import Cells, Table, open_table
 from ray_ood.tables.cells import Origin
+from ray_ood.tables.derived import check_variation, possible_columns, with_derived
 
 HOW_TO_LABEL = (
     "Lay the images out as FOLDER/CLASS/x.jpg or FOLDER/train/CLASS/x.jpg, or name a table of "
@@ -83,6 +84,9 @@ def read_rows(
     fields = [*cells.data.schema, *(pa.field(name, pa.large_string()) for name in added)]
     cells = replace(cells, data=pa.table(arrays, schema=pa.schema(fields)))
     options = _keep_folders_apart(added, _spelt(cells, table, options))
+    derived = derived_groups(_header(cells), options)
+    cells = with_derived(cells, derived, options.unknown)
+    check_variation(cells, derived)
     return FolderRows(cells, label, options, layout.splits, columns, table, joined.absent)
 
 
@@ -115,7 +119,7 @@ def _read_tables(
             raise UserError(f"{options.label} must be a column of a table. Name that with --table.")
         return nothing, None
     asked = bool(given or options.label or options.image or options.named)
-    expect = [*options.named, *filter(None, [options.label, options.image])]
+    expect = [*possible_columns(options.named), *filter(None, [options.label, options.image])]
     is_optional = not asked and _has_classes(layout.places(has_labels=True))
     try:
         tables = {folder: _open(source, expect, options) for folder, source in sources.items()}
@@ -162,9 +166,8 @@ def _only_label(
     """Where the paths give no classes, a table's column must, or else the user."""
     if table:
         header = _header(joined.cells)
-        taken = {
-            header.get(name) for name in [*options.named, *options.drop, *joined.naming, "split"]
-        }
+        named = [*possible_columns(options.named), *options.drop, *joined.naming, "split"]
+        taken = {header.get(name) for name in named}
         free = [column for column in header.columns if column not in taken]
         usual = [column for name in _LABELS if (column := header.get(name)) in free]
         if len(found := usual or free) == 1:
@@ -190,7 +193,9 @@ def _spelt(cells: Cells, table: str | None, options: FolderOptions) -> FolderOpt
     header = _header(cells)
     if table:
         header.name = table
-    elif unknown := [name for name in options.named if not header.get(name)]:
+    elif unknown := [
+        name for name in options.named if not any(map(header.get, possible_columns([name])))
+    ]:
         raise UserError(
             f"{unknown[0]} must be a column of a table. Name that with --table. The folders give "
             f"only: {', '.join(header.columns)}."

@@ -50,7 +50,7 @@ def check_inputs(
 
     `values` has each column's numbers or codes, or None for a text. `ordered` are the numbers.
     """
-    warnings, keep = [], options.keep + options.attribute * options.attribute_as_input
+    warnings, keep = [], options.keep
     arrays = {column: own for column, own in values.items() if own is not None}
     apart = sample.one_row_an_entity()
     for column in suspects(arrays, apart, shared_only=True):

@@ -13,9 +13,11 @@ from ray_ood.data.preprocessing import DateOrder, Fit
 from ray_ood.errors import UserError
 from ray_ood.io.storage import Location
 from ray_ood.tables import Coding, Table, TableSource
+from ray_ood.tables.derived import Derived
 
-_ONE = ("label", "environment", "entity", "split", "image")
+_ONE = ("label", "environment", "entity", "split", "image", "weight")
 _SEVERAL = ("attribute", "text", "drop", "keep", "category", "number", "date")
+_DERIVABLE = ("attribute", "environment")
 
 
 class PrepareOptions(TypedDict, total=False):
@@ -25,6 +27,7 @@ class PrepareOptions(TypedDict, total=False):
     attribute: str | Sequence[str]
     environment: str
     entity: str
+    weight: str
     split: str
     draw_splits: bool
     holdout: str | Sequence[str]
@@ -77,6 +80,7 @@ class Options(Settings):
     attribute: Names = setting([])
     environment: Name | None = None
     entity: Name | None = None
+    weight: Name | None = None
     split: Name | None = None
     draw_splits: bool = False
     holdout: Names = setting([])
@@ -127,7 +131,7 @@ class Options(Settings):
     @property
     def named(self) -> list[str]:
         """The columns that say something about a row, and are no input."""
-        singles = [self.environment, self.entity, self.split]
+        singles = [self.environment, self.entity, self.split, self.weight]
         return [*self.attribute, *filter(None, singles), *(column for column, _ in self.held_out)]
 
 
@@ -166,12 +170,22 @@ def spelt_as(table: Table, options: _AnyOptions) -> _AnyOptions:
     def find_all(name: str) -> list[str]:
         return [table.find(part) for part in ([name] if table.get(name) else name.split(","))]
 
+    def derived(key: str, name: str) -> list[str]:
+        allowed = key in _DERIVABLE or (key == "drop" and isinstance(options, TableOptions))
+        found = Derived.parse(table, name) if allowed else None
+        if found and key == "drop" and not found.phrase:
+            raise UserError(f"--drop takes a column, or COLUMN~PHRASE, and not {name}.")
+        return [found.name] if found else []
+
     spelt: dict[str, Any] = {
-        key: table.find(name) for key in _ONE if (name := getattr(options, key, None)) is not None
+        key: (derived(key, name) or [table.find(name)])[0]
+        for key in _ONE
+        if (name := getattr(options, key, None)) is not None
     }
     for key in _SEVERAL:
         if names := getattr(options, key, None):
-            spelt[key] = list(dict.fromkeys(found for name in names for found in find_all(name)))
+            each = (derived(key, name) or find_all(name) for name in names)
+            spelt[key] = list(dict.fromkeys(found for several in each for found in several))
     for key in ("exact", "ignore_case"):
         # With class folders, these may also name the classes, which are no column of the table.
         names = getattr(options, key)
@@ -184,6 +198,32 @@ def spelt_as(table: Table, options: _AnyOptions) -> _AnyOptions:
         ]
     spelt["holdout"] = [f"{table.find(column)}={value}" for column, value in options.held_out]
     return options.model_copy(update=spelt)
+
+
+def derived_groups(table: Table, options: Options) -> list[Derived]:
+    """The attributes and the environment that are derived from a column. See `spelt_as`."""
+    names = dict.fromkeys([*options.attribute, *filter(None, [options.environment])])
+    return [found for name in names if (found := Derived.parse(table, name))]
+
+
+def dropped_phrases(table: Table, options: TableOptions) -> dict[str, list[str]]:
+    """The phrases that `--drop` cuts out of each column."""
+    phrases: dict[str, list[str]] = {}
+    for found in (Derived.parse(table, name) for name in options.drop):
+        if found and found.phrase:
+            phrases.setdefault(found.column, []).append(found.phrase)
+    return phrases
+
+
+def with_binned_columns(options: TableOptions, derived: Sequence[Derived]) -> TableOptions:
+    """The options with a binned column in place of its bins, since it takes over their role.
+
+    A column stays an input where only a phrase in it, or its gaps, make the groups.
+    """
+    source = {each.name: each.column for each in derived if each.edges}
+    attribute = [source.get(name, name) for name in options.attribute]
+    environment = source.get(options.environment or "", options.environment)
+    return options.model_copy(update={"attribute": attribute, "environment": environment})
 
 
 def assign_roles(options: TableOptions, label: str) -> dict[str, str]:
@@ -210,7 +250,8 @@ def assign_roles(options: TableOptions, label: str) -> dict[str, str]:
         raise UserError(f"Give {twice[0]} only one of --category, --number and --date.")
     roles = dict.fromkeys(options.drop, "dropped")
     roles |= {column: "used by --holdout; not an input" for column, _ in options.held_out}
-    for column, role in ((options.environment, "environment"), (options.entity, "entity")):
+    for role in ("environment", "entity", "weight"):
+        column = getattr(options, role)
         roles |= {column: f"the {role}; not an input"} if column else {}
     attribute = "an attribute" if options.attribute_as_input else "an attribute; not an input"
     roles |= dict.fromkeys(options.attribute, attribute)

@@ -22,11 +22,20 @@ from ray_ood.ingest.given import given_splits, splits_of_paths
 from ray_ood.ingest.images import encode_images, image_contents, scan_column
 from ray_ood.ingest.kinds import Kind, find_kinds
 from ray_ood.ingest.leaks import check_inputs
-from ray_ood.ingest.options import TableOptions, assign_roles, spelt_as
+from ray_ood.ingest.options import (
+    TableOptions,
+    assign_roles,
+    derived_groups,
+    dropped_phrases,
+    spelt_as,
+    with_binned_columns,
+)
 from ray_ood.ingest.screening import Sample
 from ray_ood.ingest.targets import Targets, check_label, make_source, read_targets, usable_rows
 from ray_ood.io.storage import Folder
 from ray_ood.tables import Cells, Table, TableSource, label_key, open_table
+from ray_ood.tables.derived import check_variation, possible_columns, with_derived, without_phrases
+from ray_ood.tables.phrases import holds
 
 _UNUSED = {
     "id": "left out: it looks like an id",
@@ -48,6 +57,8 @@ class InputChooser:
     options: TableOptions
     roles: dict[str, str]
     remarks: list[str]
+    # The attribute's columns that are inputs too.
+    also_inputs: list[str]
     # The codes of a dataset of the first format that is being prepared again.
     earlier: Preprocessing | None = None
     warnings: list[str] = field(default_factory=list)
@@ -56,8 +67,7 @@ class InputChooser:
 
     def choose(self) -> Chosen:
         options = self.options
-        asked = options.attribute if options.attribute_as_input else []
-        free = [c for c in self.columns if c not in self.roles or c in asked]
+        free = [c for c in self.columns if c not in self.roles or c in self.also_inputs]
         texts, images = options.text, list(filter(None, [options.image]))
         if not texts and not images:
             kinds = self._kinds(free)
@@ -117,7 +127,8 @@ class InputChooser:
         if not self.options.entity:
             unread = [c for c in kinds if kinds[c] in ("id", "category") and c not in values]
             values |= {column: text_codes(self.cells.text(column)) for column in unread}
-        self.warnings += check_inputs(self.cells, values, ordered, sample, self.options)
+        vouched = self.options.model_copy(update={"keep": self.options.keep + self.also_inputs})
+        self.warnings += check_inputs(self.cells, values, ordered, sample, vouched)
         for column, account in fitted.accounts.items():
             self.roles[column] = "; ".join(filter(None, [self.roles.get(column), account]))
         if not fitted.features:
@@ -216,9 +227,10 @@ def prepare_table(
         for item in (items if isinstance(items, list | tuple) else [items])
         if item is not None
     ]
+    named = possible_columns(options.named)
     table = open_table(
         [item for _, item in given],
-        expect=[*filter(None, [options.label, options.image]), *options.named, *options.text],
+        expect=[*filter(None, [options.label, options.image]), *named, *options.text],
         columns=options.columns,
         sheet=options.sheet,
         decimal=options.decimal,
@@ -227,10 +239,20 @@ def prepare_table(
         listed = ", ".join(table.columns[:30])
         raise UserError(f"Say which column to predict with --label. {table.name} has: {listed}.")
     label, options = table.find(options.label), spelt_as(table, options)
-    roles = assign_roles(options, label)
+    derived, phrases = derived_groups(table, options), dropped_phrases(table, options)
+    sources_of_groups = [each.column for each in derived]
+    if label in [*sources_of_groups, *phrases]:
+        raise UserError(f"{label} is the label, and cannot have another role too.")
+    plain = with_binned_columns(options, derived)
+    roles = assign_roles(plain, label)
     remarks = list(table.notes)
-    cells = table.read([column for column in table.columns if roles.get(column) != "dropped"])
-    cells = usable_rows(cells, label, options, remarks)
+    read = [c for c in table.columns if roles.get(c) != "dropped" or c in sources_of_groups]
+    cells = usable_rows(table.read(read), label, options, remarks)
+    cells = with_derived(cells, derived, options.unknown)
+    check_variation(cells, derived)
+    phrases = {column: own for column, own in phrases.items() if column not in roles}
+    remarks += _count_phrases(cells, phrases)
+    cells = without_phrases(cells, phrases)
     check_label(cells, label, vouched=label in options.category)
     splits = given_splits(table, cells, [split for split, _ in given], options, roles)
     targets = read_targets(cells, label, options, splits)
@@ -240,9 +262,14 @@ def prepare_table(
         options = options.model_copy(update={"entity": entity})
         roles[entity] = "the entity; not an input"
         targets = read_targets(cells, label, options, splits)
-    chooser = InputChooser(table.columns, cells, label, targets, options, roles, remarks, earlier)
+    also_inputs = plain.attribute if options.attribute_as_input else []
+    chooser = InputChooser(
+        table.columns, cells, label, targets, options, roles, remarks, also_inputs, earlier
+    )
     inputs, steps, rows = chooser.choose()
-    steps, targets = _with_headers(steps, table, options), chooser.targets
+    cut = {column: own for column, own in phrases.items() if column in steps.needed}
+    steps = _with_headers(steps, table, plain).model_copy(update={"dropped_phrases": cut})
+    targets = chooser.targets
     made = make_source(_name(given[0][1]), inputs, steps, targets, options, rows)
     accounts = {column: roles[column] for column in table.columns}
     prepared = Prepared(made, accounts, remarks, chooser.warnings)
@@ -252,6 +279,18 @@ def prepare_table(
     prepared.read += chooser.image_places
     prepared.describe(cells, options.attribute, targets)
     return prepared
+
+
+def _count_phrases(cells: Cells, phrases: dict[str, list[str]]) -> list[str]:
+    remarks = []
+    for column, phrase in ((column, p) for column, own in phrases.items() for p in own):
+        if not (rows := int(holds(cells.text(column), phrase).sum())):
+            raise UserError(
+                f"No row's {column} holds '{phrase}' as whole words, so --drop has nothing to cut "
+                "out. Check the spelling of the phrase."
+            )
+        remarks.append(f"Cut '{phrase}' out of {column} in {rows:,} row(s). `predict` does so too.")
+    return remarks
 
 
 def _name(source: TableSource) -> str:

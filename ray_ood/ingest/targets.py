@@ -1,5 +1,6 @@
 """The rows that can be used, with each one's label, attribute, environment, entity and split."""
 
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -31,7 +32,8 @@ _BANDS = "Bin its values into a new column, and name that."
 _TOTALS = ("total", "totals", "grand total", "sum")
 # What a dataset records of the way it was made. Models and reports copy it, so it holds no path
 # and no value of a cell.
-_RECORDED = {"label", "attribute", "environment", "entity", "split", "keep", "shares", "seed"}
+_ROLES = ("label", "attribute", "environment", "entity", "weight", "split")
+_RECORDED = {*_ROLES, "keep", "shares", "seed"}
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Targets:
                     None if labels.attribute is None else labels.attribute[part],
                     None if labels.environment is None else labels.environment[part],
                     None if self.entities is None else self.entities.take(part).to_pylist(),
+                    weight=None if labels.weight is None else labels.weight[part],
                 )
 
 
@@ -102,6 +105,7 @@ def read_targets(
         names,
         attributes.vocabulary.names,
         environments.vocabulary.names,
+        weight=_read_weights(cells, options.weight) if options.weight else None,
     )
     notes = [*classes.notes, *attributes.notes, *environments.notes]
     entities, entity = _read_entities(cells, options, notes)
@@ -123,6 +127,13 @@ def read_targets(
     return Targets(
         labels, done, splits, entities, entity, options.coding, list(dict.fromkeys(notes))
     )
+
+
+def _read_weights(cells: Cells, column: str) -> np.ndarray:
+    weights = cells.numbers(column)
+    if (wrong := ~(weights >= 0)).any():
+        raise cells.refusal(column, wrong, "A weight must be a finite number, and not negative.")
+    return weights
 
 
 def _read_groups(
@@ -182,7 +193,11 @@ def _check_grouping(cells: Cells, column: str) -> None:
         raise UserError(f"The column {column} is empty. Fill in some rows, or leave it out.")
     numbers = _numbers(cells, column) if count > 20 else None
     if numbers is not None and len(numbers) > 20 and (numbers % 1).any():
-        raise UserError(f"{column} is continuous, so it does not make groups. {_BANDS}")
+        edges = ",".join(dict.fromkeys(f"{e:.3g}" for e in np.quantile(numbers, [1 / 3, 2 / 3])))
+        raise UserError(
+            f"{column} is continuous, so it does not make groups. Bin it by giving the edges, as "
+            f"in {shlex.quote(f'{column}:{edges}')}."
+        )
     if count > _MOST_SPELLINGS:
         raise UserError(
             f"{column} has {count:,} values, and the limit is {limits.GROUPS:,} groups. {_BANDS}"
@@ -216,6 +231,8 @@ def usable_rows(cells: Cells, label: str, options: Options, remarks: list[str]) 
     totals = _totals(cells)
     no_label = unlabelled(cells, label, options.coding) | _hidden_labels(cells, label, options)
     unusable = {"that sum up a table": totals, f"without a {label}": no_label}
+    if weight := options.weight:
+        unusable[f"whose {weight} is 0"] = cells.parse_numbers(weight).values == 0
     if image := options.image:
         unusable[f"without an image in {image}"] = ImageColumn(cells, image, None).empty
     gone = np.zeros(len(cells), bool)
@@ -274,6 +291,8 @@ def make_source(
     origin = options.model_dump(mode="json", include=_RECORDED, exclude_defaults=True)
     if options.holdout:
         origin["holdout"] = list(dict.fromkeys(column for column, _ in options.held_out))
+    weighted = [f"Rows are weighted by {options.weight}, in training and in every metric."]
+    weighted *= bool(options.weight)
     description = Description(
         name=name,
         inputs=inputs,
@@ -282,6 +301,6 @@ def make_source(
         environments=list(targets.labels.environments),
         preprocessing=steps,
         origin=origin,
-        notes=targets.splits.notes,
+        notes=targets.splits.notes + weighted,
     )
     return Source(description, rows)

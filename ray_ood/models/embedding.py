@@ -275,4 +275,5 @@ class Embedding:
                     environment=None if labels.environment is None else labels.environment[part],
                     entity=table["entity"][part].to_pylist(),
                     identity=None if labels.identity is None else labels.identity[part],
+                    weight=None if labels.weight is None else labels.weight[part],
                 )

@@ -22,6 +22,7 @@ from ray_ood.serving.sources import (
     open_source,
 )
 from ray_ood.tables import Cells, TableSource, header_key
+from ray_ood.tables.derived import without_phrases
 from ray_ood.tables.values import class_names
 
 # Some rows; the inputs of those that could be read; and which those are.
@@ -124,6 +125,10 @@ class Scoring:
 
     def _blocks(self, cells: Cells, columns: list[str]) -> Iterator[Block]:
         kind, size = self.network.inputs.kind, self.network.block_rows
+        phrases, data = self.steps.dropped_phrases, cells.data
+        if phrases:
+            own = dict(zip(self.steps.needed, columns, strict=True))
+            cells = without_phrases(cells, {own[column]: phrases[column] for column in phrases})
         if kind == "features":
             values, size = self.encoder.read(cells, columns), self.encoder.batch_rows
         elif kind == "text":
@@ -140,7 +145,7 @@ class Scoring:
                 images = [self.images.pixels(files, row) for row in rows]
                 read = np.array([image is not None for image in images])
                 inputs = np.array([image for image in images if image is not None])
-            yield cells.data.slice(rows[0], len(rows)), inputs, read
+            yield data.slice(rows[0], len(rows)), inputs, read
 
     def notes(self) -> list[str]:
         """What a user should know about the rows scored so far."""

@@ -18,6 +18,8 @@ from ray_ood.tables.numbers import NUMBER
 
 # What R, pandas, databases, Excel and the UCI files write for a value that is not there.
 MISSING = ("na", "n/a", "nan", "<na>", "null", "#n/a", "\\n", "?")
+# In the metadata of a derived column, the name of the column that it was derived from.
+SOURCE_COLUMN = b"ray_ood.source_column"
 # Two codings of yes and no, which meet where tables from different programs were joined.
 _CODINGS = ((("1", "true"), ("0", "false")), (("y", "yes"), ("n", "no")))
 
@@ -83,15 +85,18 @@ def read_attribute(cells: Cells, columns: Sequence[str], coding: Coding) -> Code
     first, joint = known[:0], np.zeros(len(known), np.int64)
     for coded, own in zip(each, codes[:, known], strict=True):
         _, first, joint = np.unique(joint * len(coded.vocabulary) + own, True, True)
+    titles = [_title(cells.data.schema.field(column)) for column in columns]
     names = [
-        ", ".join(
-            f"{c}={v.vocabulary.names[k]}" for c, v, k in zip(columns, each, row, strict=True)
-        )
+        ", ".join(f"{t}={v.vocabulary.names[k]}" for t, v, k in zip(titles, each, row, strict=True))
         for row in codes[:, known[first]].T
     ]
     result = np.full(len(cells), -1)
     result[known] = joint
     return Coded(Vocabulary(names), result, [note for coded in each for note in coded.notes])
+
+
+def _title(field: pa.Field) -> str:
+    return str((field.metadata or {}).get(SOURCE_COLUMN, b"").decode() or field.name)
 
 
 def vocabulary_of(cells: Cells, text: pa.Array, matching: Matching) -> Vocabulary:
@@ -132,7 +137,9 @@ def _known_text(cells: Cells, column: str, coding: Coding, is_label: bool) -> pa
     values = distinct(text)[0]
     told = Vocabulary(coding.unknown, coding.matching(column))
     unknown = [value for value in values if told.code(value) >= 0] if len(told) else []
-    if names := class_names(cells.data.schema.field(column)):
+    field = cells.data.schema.field(column)
+    if names := class_names(field):
+        unknown = [] if SOURCE_COLUMN in field.metadata else unknown
         numbers = pa.array([str(number) for number in range(len(names))], text.type)
         places = pc.index_in(text, numbers)
         wrong = places.is_null().to_numpy(False) & ~_among(text, [*unknown, "-1", None])
