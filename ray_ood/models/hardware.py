@@ -85,6 +85,11 @@ def pick_device(gpus: float) -> torch.device:
     return torch.device("mps" if has_apple_gpu() else "cuda")
 
 
+def device_for(device: torch.device, precision: Precision) -> torch.device:
+    """Apple's GPU has no float64, so such work stays on the CPU."""
+    return torch.device("cpu") if (device.type, precision) == ("mps", "float64") else device
+
+
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor from the host, without waiting for the work that a GPU has queued."""
     if device.type == "cuda" and tensor.is_cpu:
