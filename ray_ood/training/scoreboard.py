@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ray_ood.evaluation.selection import Rule
+from ray_ood.evaluation.ties import CHANCE
 from ray_ood.training.trial import TrialResult
 
 REDUCTION = 3
@@ -55,7 +56,7 @@ class Scoreboard:
 
     @property
     def leader(self) -> int | None:
-        """The best trial so far; the first of them on a tie."""
+        """The best trial so far. Of several that are equal even in their loss, the first."""
         ranked = [(o.rank, -i) for i, o in enumerate(self.outcomes) if o.rank is not None]
         return -max(ranked)[1] if ranked else None
 
@@ -78,14 +79,11 @@ class Scoreboard:
                 self.best_weights.pop(index, None)
             elif self.rule.name in row:
                 rank = (row[self.rule.name], row[self.rule.tie_break])
-                for name, value in {
-                    "step": step,
-                    "score": rank[0],
-                    "tie_break": rank[1],
-                    **row,
-                }.items():
-                    outcome.evaluations.setdefault(name, []).append(value)
-                if outcome.rank is None or rank > outcome.rank:
+                row = {"step": step, "score": rank[0], "tie_break": rank[1], **row}
+                # A trial that an earlier release began goes on with the metrics that it has.
+                for name in list(outcome.evaluations or row):
+                    outcome.evaluations.setdefault(name, []).append(row[name])
+                if outcome.rank is None or outcome.rank_at(-1) > outcome.rank:
                     outcome.best = len(outcome.evaluations["step"]) - 1
                     self.best_weights[index] = weights(member)
 
@@ -100,3 +98,10 @@ class Scoreboard:
             outcome.rungs.append(score)
             if score < cut:
                 outcome.status = "pruned"
+        # Where validation is too easy, a whole pack ties at the cut and would all go on.
+        tied = [o for o, score in zip(running, scores, strict=True) if score == cut > CHANCE]
+        if len(tied) >= _FEWEST:
+            ranks = sorted((o.rank or () for o in tied), reverse=True)
+            for outcome in tied:
+                if (outcome.rank or ()) < ranks[math.ceil(len(tied) / REDUCTION) - 1]:
+                    outcome.status = "pruned"

@@ -19,6 +19,8 @@ SECTIONS: dict[str, type[Settings]] = {
     "training": TrainingSettings,
 }
 PACKED_OPTIMIZER = ("lr", "weight_decay", "momentum")
+# The score, the rule's tie-break, and minus the mean loss of the groups. Compared in that order.
+Rank = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
@@ -99,8 +101,14 @@ class TrialResult:
         return self.evaluations[metric][self.best]
 
     @property
-    def rank(self) -> tuple[float, float] | None:
+    def rank(self) -> Rank | None:
         """Higher is better. A failed trial has none, whatever it scored before it failed."""
         if self.best is None or self.status == "failed":
             return None
-        return self.at_best("score"), self.at_best("tie_break")
+        return self.rank_at(self.best)
+
+    def rank_at(self, place: int) -> Rank:
+        """A trial of release 1e17204 logged no `tie_loss`, and keeps its place in any tie."""
+        logged = self.evaluations
+        loss = logged["tie_loss"][place] if "tie_loss" in logged else 0.0
+        return logged["score"][place], logged["tie_break"][place], -loss
