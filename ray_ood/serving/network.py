@@ -16,7 +16,7 @@ from ray_ood.io.storage import Folder, Location
 from ray_ood.models.backbones import load_backbone
 from ray_ood.models.backbones.base import Backbone, FrozenBackbone, to_device
 from ray_ood.models.classifier import Pretrained
-from ray_ood.models.hardware import autocast
+from ray_ood.models.hardware import autocast, device_for, pick_device, usable_gpus
 from ray_ood.models.saving import DESCRIPTION, FORMAT, SavedModel, load_model
 from ray_ood.runs import WINNER, WINNER_FORMAT
 
@@ -71,8 +71,8 @@ class Network:
 
     @torch.no_grad()
     def logits(self, inputs: np.ndarray) -> np.ndarray:
-        on_gpu = torch.cuda.is_available() and self.inputs.kind != "features"
-        device, precision = torch.device("cuda" if on_gpu else "cpu"), self.precision
+        gpus = 0 if self.inputs.kind == "features" else usable_gpus()
+        device, precision = device_for(pick_device(gpus), self.precision), self.precision
         if self.frozen is not None:
             inputs = FrozenBackbone(self.frozen, device, precision)(inputs)[self.view]
             precision = "float32"
@@ -84,7 +84,7 @@ class Network:
                 model(to_device(inputs[start : start + size], device))
                 for start in range(0, len(inputs), size)
             ]
-        return torch.cat(parts).double().cpu().numpy()
+        return torch.cat(parts).cpu().double().numpy()
 
 
 def _of_a_benchmark(folder: Folder) -> Embedded | None:
