@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ray_ood.data.labels import FEWEST_JUDGED
+from ray_ood.evaluation.shift import fall_on_test
 from ray_ood.reporting.terminal.tables import MOST_GROUPS, percent
 
 _MOST_CAUSES = 10
@@ -16,10 +17,40 @@ def remarks(results: Mapping[str, Any], verbose: bool = True) -> list[str]:
     for name, entry in results["methods"].items():
         found += _failures(name, entry, _MOST_CAUSES if verbose else 1)
         if entry["test"]:
-            found += cautions(name, entry) + (_of_winner(name, entry) if verbose else [])
+            found += _doubts(name, entry) + (_of_winner(name, entry) if verbose else [])
         else:
             found.append(f"{name} has no winner.")
-    return found
+    return found + _ties(results["methods"], results["recommended"])
+
+
+def shift_warnings(results: Mapping[str, Any]) -> list[str]:
+    """To be read before any score: the recommended model does far worse on test."""
+    best = results["methods"].get(results["recommended"])
+    if not best or not (fall := fall_on_test(best)):
+        return []
+    return [
+        f"The validation split is not like the test split. The {fall['metric']} of "
+        f"{results['recommended']} falls from {percent(fall['validation'])}% on validation to "
+        f"{percent(fall['test'])}% on test, and chance explains at most {percent(fall['noise'])} "
+        "points of that. Every choice here was made on validation, so it may be wrong for the data "
+        "that matters. Prepare the data again with validation rows that are like the test rows."
+    ]
+
+
+def _ties(entries: Mapping[str, Any], first: str | None) -> list[str]:
+    """One remark for all the studies in which validation cannot choose, about `first` if it can."""
+    names = [name for name, entry in entries.items() if "saturation" in entry]
+    if not names:
+        return []
+    name = first if first in names else names[0]
+    tied, others = entries[name]["saturation"], len(names) - 1
+    also = f" Most trials also tie in {others:,} other stud{'ies' if others > 1 else 'y'}."
+    return [
+        f"Validation cannot choose the settings of {name}: {tied['tied']:,} of its "
+        f"{tied['trials']:,} trials tie at {percent(tied['score'])}%, so the winner is only one "
+        f"of many equals.{also if others else ''} More trials will not help. Add validation rows "
+        "that are harder, or more like the data that the model will meet."
+    ]
 
 
 def unseen_gain(results: Mapping[str, Any]) -> str | None:
@@ -87,6 +118,10 @@ def _failures(name: str, entry: Mapping[str, Any], most: int) -> list[str]:
 
 def cautions(name: str, entry: Mapping[str, Any]) -> list[str]:
     """Reasons to doubt a winner."""
+    return _ties({name: entry}, name) + _doubts(name, entry)
+
+
+def _doubts(name: str, entry: Mapping[str, Any]) -> list[str]:
     found = [
         f"{name}: training failed on seed {failure['seed']}, so the mean leaves that seed out: "
         f"{failure['cause']}"
@@ -103,8 +138,26 @@ def cautions(name: str, entry: Mapping[str, Any]) -> list[str]:
     return found
 
 
+def _of_finalists(name: str, entry: Mapping[str, Any]) -> list[str]:
+    rows = entry.get("finalists", {}).get("trials", [])
+    if not any(row["mean"] is not None for row in rows):
+        return [f"{name}: no finalist trained on all its seeds, so the best trial won."] * bool(
+            rows
+        )
+    seeds = max(len(row["scores"]) for row in rows)
+    scores = ", ".join(
+        f"trial {row['trial']} {'failed' if row['mean'] is None else percent(row['mean']) + '%'}"
+        for row in rows
+    )
+    return [
+        f"{name}: its {len(rows)} best trials were within noise of each other, so each was trained "
+        f"on {seeds} more seed{'s' * (seeds > 1)}. Their mean validation scores there are: "
+        f"{scores}. Trial {entry['trial']} won."
+    ]
+
+
 def _of_winner(name: str, entry: Mapping[str, Any]) -> list[str]:
-    found = []
+    found = _of_finalists(name, entry)
     if "fitted_on_validation" in entry:
         found.append(
             f"{name} is fitted on the validation rows, so its validation scores are "
