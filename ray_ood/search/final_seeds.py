@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from ray_ood.data.dataset import Dataset
-from ray_ood.evaluation.selection import RULES
 from ray_ood.io.events import note
 from ray_ood.io.storage import Folder
 from ray_ood.runs import WINNER, WINNER_FORMAT
@@ -18,6 +17,7 @@ from ray_ood.runs.run import Run
 from ray_ood.runs.trial_log import Entry, TrialLog
 from ray_ood.runs.winners import read_winner
 from ray_ood.search import winners
+from ray_ood.search.decision import rule_of
 from ray_ood.search.jobs import Job, TrainJob
 from ray_ood.search.resources import split_into_packs
 from ray_ood.search.winners import partners
@@ -156,7 +156,7 @@ class FinalSeeds:
             saved_rows=self.run.stored_rows(name) if self.saved == self.target else self.saved,
             seeds={seed: folder / MODEL for seed, folder in self.seeds.items() if not causes[seed]},
             partners=self._partner_models(),
-            rule=RULES[search.select or ""],
+            rule=rule_of(alone, dataset),
             facts=facts,
             experiment=alone.document({self.study.name: self.trial.entry()}),
             target=self.target,

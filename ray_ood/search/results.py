@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ray_ood.config.sections import DecisionSettings
 from ray_ood.data.labels import FORMAT as GROUPS_FORMAT
 from ray_ood.data.labels import SUMMARY
 from ray_ood.data.pins import without_paths
@@ -98,7 +99,8 @@ def _entry(run: Run, study: Study, records: list[Record], about: About) -> dict[
     if "environment" in needs and not about.has_environments:
         needs = needs - {"environment"} | {"attribute"}
     on_validation = {RULES[select].needs, *winner.get("fitted_on_validation", ())} - {"label"}
-    if "group" in str((winner.get("decision", {}).get("asked") or {}).get("threshold")):
+    asked = DecisionSettings.parse(winner.get("decision", {}).get("asked") or {}, "decision")
+    if asked.reads_attribute or "limit" in winner:
         on_validation.add("attribute")
     used = {
         "train": ["label", *sorted(needs)],

@@ -6,7 +6,6 @@ from collections import deque
 from dataclasses import replace
 
 from ray_ood.data.dataset import Dataset
-from ray_ood.evaluation.selection import RULES
 from ray_ood.io.storage import Folder
 from ray_ood.runs import WINNER
 from ray_ood.runs.experiment import Experiment
@@ -15,6 +14,7 @@ from ray_ood.runs.run import Run
 from ray_ood.runs.status import Phase
 from ray_ood.runs.trial_log import Entry, TrialLog
 from ray_ood.search import optuna_study
+from ray_ood.search.decision import rule_of
 from ray_ood.search.final_seeds import FinalSeeds
 from ray_ood.search.jobs import Fault, Job, TrainJob
 from ray_ood.search.resources import most_at_once, split_into_packs, wave_size
@@ -207,7 +207,7 @@ class StudyRunner:
             entry.numbers,
             entry.params,
             trials=[self.study.trial(point) for point in entry.params],
-            rule=RULES[self.search.select or ""],
+            rule=rule_of(self.experiment, self.dataset),
             pruner=None if entry.rungs is None else Pruner(entry.rungs),
             shared_stages=self.run.scratch / "stages",
             curves=self.run.curves(self.study.name) if self.phase is Phase.SEARCHING else None,

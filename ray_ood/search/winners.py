@@ -12,7 +12,7 @@ from torch import Tensor
 from ray_ood.config.sections import DecisionSettings
 from ray_ood.data.arrays import from_arrow, to_arrow
 from ray_ood.data.dataset import Dataset
-from ray_ood.data.manifest import IDENTITY
+from ray_ood.data.manifest import IDENTITY, WEIGHT
 from ray_ood.data.pins import without_paths
 from ray_ood.evaluation.selection import Rule
 from ray_ood.io.storage import Folder
@@ -111,7 +111,7 @@ class ScoreJob(Job):
             return
         self._check_permit()
         asked = DecisionSettings.parse(self.experiment.get("decision", {}), "decision")
-        decision, metrics = fit_and_score(asked, logits, self.dataset)
+        decision, metrics = fit_and_score(asked, logits, self.dataset, self.rule)
         # The folder counts as a winner's only by this file, so it is written last.
         if self.target.has(WINNER):
             if self.target.read_json(WINNER, WINNER_FORMAT)["trial"] == winner["trial"]:
@@ -139,7 +139,7 @@ class ScoreJob(Job):
                 for seed in self.seeds or self.models
             ]
             metrics = self.rule.metrics(np.stack(each), labels, None)
-            scores[name] = float(metrics[self.rule.name].mean())
+            scores[name] = self.rule.rank({k: float(v.mean()) for k, v in metrics.items()})[0]
         kept = bool(self.partners) and scores["average"] >= scores["best_alone"]
         return {"trials": [self.facts["trial"], *self.partners], "validation": scores, "kept": kept}
 
@@ -180,6 +180,7 @@ class ScoreJob(Job):
     def _table(self, logits: Logits, splits: Sequence[str]) -> pa.Table:
         names = ["row_id", "name", "label", "attribute", "environment", "entity"]
         names += [IDENTITY] * bool(self.dataset.manifest.identities)
+        names += [WEIGHT] * (WEIGHT in self.dataset.manifest.splits["test"].known)
         rows, tables = {split: self.dataset.columns(split, names) for split in splits}, []
         for seed, by_split in logits.items():
             for split in splits:
@@ -203,12 +204,14 @@ def _copy(source: Folder, target: Folder, names: Sequence[str]) -> None:
             target.delete(name)
 
 
-def decide_again(folder: Folder, rows: Folder, asked: DecisionSettings, dataset: Dataset) -> None:
+def decide_again(
+    folder: Folder, rows: Folder, asked: DecisionSettings, dataset: Dataset, rule: Rule
+) -> None:
     """Bring a winner in line with `asked`. Its stored logits suffice, so nothing is trained."""
     winner, wanted = read_winner(folder), asked.model_dump(exclude_defaults=True)
     if winner is None or winner.get("decision", {"asked": {}})["asked"] == wanted:
         return
-    decision, metrics = fit_and_score(asked, _stored_logits(rows, dataset), dataset)
+    decision, metrics = fit_and_score(asked, _stored_logits(rows, dataset), dataset, rule)
     # Until the last write, the metrics are marked as fitting no request.
     folder.write_json(WINNER, WINNER_FORMAT, winner | {"decision": {"asked": None}})
     save_decision(folder, decision)
