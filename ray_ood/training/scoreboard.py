@@ -78,24 +78,12 @@ class Scoreboard:
                 outcome.cause = f"the {what} reached NaN or infinity by step {step}"
                 self.best_weights.pop(index, None)
             elif self.rule.name in row:
-<<<<<<< Updated upstream
-                rank = (row[self.rule.name], row[self.rule.tie_break])
+                rank = self.rule.rank(row)
                 row = {"step": step, "score": rank[0], "tie_break": rank[1], **row}
                 # A trial that an earlier release began goes on with the metrics that it has.
                 for name in list(outcome.evaluations or row):
                     outcome.evaluations.setdefault(name, []).append(row[name])
                 if outcome.rank is None or outcome.rank_at(-1) > outcome.rank:
-=======
-                rank = self.rule.rank(row)
-                for name, value in {
-                    "step": step,
-                    "score": rank[0],
-                    "tie_break": rank[1],
-                    **row,
-                }.items():
-                    outcome.evaluations.setdefault(name, []).append(value)
-                if outcome.rank is None or rank > outcome.rank:
->>>>>>> Stashed changes
                     outcome.best = len(outcome.evaluations["step"]) - 1
                     self.best_weights[index] = weights(member)
 
