@@ -24,7 +24,7 @@ from ray_ood.backend import cluster
 from ray_ood.backend.mailbox import Mailbox
 from ray_ood.backend.stream import read_streamed
 from ray_ood.io.storage import Folder
-from ray_ood.models.hardware import keep_freed_memory, use_threads
+from ray_ood.models.hardware import has_apple_gpu, keep_freed_memory, pick_device, use_threads
 from ray_ood.training.forward import DistContext, lost_a_peer
 from ray_ood.training.loop import JobContext, Progress, Report
 
@@ -38,6 +38,7 @@ class _FileBackend(torch_config._TorchBackend):
     """Has the ranks meet in a file. torch's TCP store would listen on every interface."""
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        worker_group.execute(torch_config._set_torch_distributed_env_vars)  # RANK and the like.
         ray.get(
             [
                 worker_group.execute_single_async(
@@ -68,12 +69,27 @@ def process_group(backend: str, name: str) -> Any:
     return ray.train.torch.TorchConfig(backend)
 
 
-def _serve(mailbox: Any, cpus: float) -> None:
+class _TrainReports:
+    """Calls `ray.train.report` in a thread: it waits for all ranks, and for Ray Train's poll."""
+
+    def __init__(self, distributed: DistContext) -> None:
+        self.distributed, self.thread = distributed, ThreadPoolExecutor(1)
+        self.unsent: list[Future[None]] = []
+
+    def send(self, progress: Progress) -> None:
+        """Every rank must call this. All of them drop a report if two are still on their way."""
+        self.unsent = [report for report in self.unsent if not report.done()]
+        if self.distributed.agree(len(self.unsent) < 2):
+            metrics = {"done": progress.done, "best_score": progress.best, "rows": progress.rows}
+            self.unsent.append(self.thread.submit(ray.train.report, metrics))
+
+
+def _serve(mailbox: Any, cpus: float, gpus: float) -> None:
     """The training function of every worker."""
     context = ray.train.get_context()
-    distributed = DistContext(
-        context.get_world_rank(), context.get_world_size(), ray.train.torch.get_device()
-    )
+    device = pick_device(gpus) if has_apple_gpu() else ray.train.torch.get_device()
+    distributed = DistContext(context.get_world_rank(), context.get_world_size(), device)
+    reports = _TrainReports(distributed)
     read = partial(read_streamed, readers=use_threads(cpus))
     keep_freed_memory()
 
@@ -84,10 +100,11 @@ def _serve(mailbox: Any, cpus: float) -> None:
             ray.get(mailbox.tell.remote(ray.cloudpickle.dumps(progress)))
 
     while (work := ray.get(mailbox.take.remote(distributed.rank))) is not None:
-        ray.cloudpickle.loads(work)(JobContext(distributed, read, report))
+        ray.cloudpickle.loads(work)(JobContext(distributed, read, report, evaluated=reports.send))
         if distributed.device.type == "cuda":
             torch.cuda.empty_cache()
         mailbox.finish.remote()
+    reports.thread.shutdown()
 
 
 class WarmTrainer:
@@ -137,10 +154,11 @@ class WarmTrainer:
 
     def _fit(self, mailbox: Any) -> None:
         cpus, gpus, name = self.cpus, self.gpus, f"train-{uuid.uuid4().hex[:12]}"
+        apple = has_apple_gpu()
         try:
             ray.train.torch.TorchTrainer(
-                lambda: _serve(mailbox, cpus),
-                torch_config=process_group("nccl" if gpus else "gloo", name),
+                lambda: _serve(mailbox, cpus, gpus),
+                torch_config=process_group("nccl" if gpus and not apple else "gloo", name),
                 scaling_config=ray.train.ScalingConfig(
                     num_workers=self.workers,
                     use_gpu=gpus > 0,

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -24,8 +24,9 @@ class Blocks(Protocol):
     def __getitem__(self, index: int, /) -> Block: ...
 
 
-# Yields the inputs of all the blocks, in order and in pieces of any size.
-Reader = Callable[[Dataset, Blocks], Iterator[np.ndarray]]
+# Yields the inputs of all the blocks, in order: arrays of any size, or a tensor for each block.
+Reader = Callable[[Dataset, Blocks], Iterator[Any]]
+Read = TypeVar("Read")
 
 
 def read_here(dataset: Dataset, blocks: Blocks) -> Iterator[np.ndarray]:
@@ -33,20 +34,24 @@ def read_here(dataset: Dataset, blocks: Blocks) -> Iterator[np.ndarray]:
         yield dataset.inputs(*blocks[index])
 
 
+def in_threads(read: Callable[[Block], Read], blocks: Blocks, threads: int) -> Iterator[Read]:
+    """Read each block, while the threads are at the next ones."""
+    with ThreadPoolExecutor(threads) as pool:
+        ahead: deque[Future[Read]] = deque()
+        for index in range(len(blocks)):
+            ahead.append(pool.submit(read, blocks[index]))
+            if len(ahead) > threads:
+                yield ahead.popleft().result()
+        yield from (block.result() for block in ahead)
+
+
 def read_ahead(threads: int) -> Reader:
     """A reader that decodes the next blocks of images in threads, while the model trains."""
 
     def read(dataset: Dataset, blocks: Blocks) -> Iterator[np.ndarray]:
         if dataset.manifest.inputs.kind != "images":
-            yield from read_here(dataset, blocks)
-            return
-        with ThreadPoolExecutor(threads) as pool:
-            ahead: deque[Future[np.ndarray]] = deque()
-            for index in range(len(blocks)):
-                ahead.append(pool.submit(dataset.inputs, *blocks[index]))
-                if len(ahead) > threads:
-                    yield ahead.popleft().result()
-            yield from (block.result() for block in ahead)
+            return read_here(dataset, blocks)
+        return in_threads(lambda block: dataset.inputs(*block), blocks, threads)
 
     return read
 
@@ -55,6 +60,53 @@ def share(slots: int, rank: int, world: int) -> np.ndarray:
     """A rank's slots of a global batch. All ranks get as many: the last slot pads the rest."""
     each = -(-slots // world)
     return np.minimum(np.arange(rank * each, (rank + 1) * each), slots - 1)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Rows that pass through the model together: `size` of a rank's share, from `start`."""
+
+    start: int
+    size: int
+    # Those of them that are no padding, which come first; and the sum of that over the ranks.
+    real: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Deal:
+    """How a global batch is shared among ranks, and cut into micro-batches."""
+
+    # This rank's slots of the global batch.
+    slots: np.ndarray
+    micro_batches: list[MicroBatch]
+    # Where each slot lies in the ranks' joined shares. None if they are in order.
+    places: np.ndarray | None = None
+
+    @classmethod
+    def by_rank(cls, total: int, rank: int, world: int, micro_batch: int | None) -> "Deal":
+        """Each rank cuts its own share into micro-batches."""
+        slots = share(total, rank, world)
+        size = micro_batch or len(slots)
+        sizes = {start: min(size, len(slots) - start) for start in range(0, len(slots), size)}
+        return cls(slots, [MicroBatch(start, rows, rows, rows) for start, rows in sizes.items()])
+
+    @classmethod
+    def by_micro_batch(cls, total: int, rank: int, world: int, micro_batch: int | None) -> "Deal":
+        """The ranks share each micro-batch, so that it has the same rows for any number of them."""
+        parts = np.array_split(np.arange(total), -(-total // (micro_batch or total)))
+        shares = [
+            np.concatenate([part[share(len(part), other, world)] for part in parts])
+            for other in range(world)
+        ]
+        batches, start = [], 0
+        for part in parts:
+            size = -(-len(part) // world)
+            real = min(size, max(0, len(part) - rank * size))
+            batches.append(MicroBatch(start, size, real, len(part)))
+            start += size
+        # Padding repeats a slot that comes before it.
+        return cls(shares[rank], batches, np.unique(np.concatenate(shares), return_index=True)[1])
 
 
 @dataclass(frozen=True)
@@ -110,9 +162,11 @@ class Feed:
         row_bytes = numbers * {"text": _TEXT_ROW_BYTES, "features": 4}.get(kind, 1)
         return max(1, BLOCK_BYTES // row_bytes)
 
-    def steps(self, plan: Plan, split: str, steps: range, augment: bool) -> Iterator[np.ndarray]:
-        """This rank's share of each step's global batch."""
-        slots = share(plan.slots, self.rank, self.world)
+    def steps(
+        self, plan: Plan, split: str, steps: range, augment: bool, slots: np.ndarray | None = None
+    ) -> Iterator[np.ndarray]:
+        """These slots of each step's global batch, or else this rank's `share` of it."""
+        slots = share(plan.slots, self.rank, self.world) if slots is None else slots
         length = min(100, max(1, self.block_rows // len(slots)))
         blocks = _StepBlocks(plan, split, steps, slots, augment, length)
         return rebatch(self.read(self.dataset, blocks), len(slots))

@@ -130,16 +130,30 @@ def decode(
     return to_array(open_image(content), resize, crop, draws)
 
 
+def is_plain_jpeg(content: bytes, most_pixels: int) -> bool:
+    """Whether any JPEG decoder would give the pixels of `open_image`, and at most so many."""
+    with decoding():
+        image = identify(content)
+    is_plain = image.format == "JPEG" and image.mode in ("RGB", "L")
+    return is_plain and image.width * image.height <= most_pixels and exif_orientation(image) == 1
+
+
+def crop_of(
+    resize: tuple[int, int], crop: tuple[int, ...], draws: np.ndarray | None
+) -> tuple[int, int, bool]:
+    """The crop's top and left, and whether the image is mirrored before it is cut out."""
+    (height, width), (crop_height, crop_width) = resize, crop
+    if draws is None:
+        return (height - crop_height) // 2, (width - crop_width) // 2, False
+    top, left = int(draws[0] * (height - crop_height + 1)), int(draws[1] * (width - crop_width + 1))
+    return top, left, bool(draws[2] < 0.5)
+
+
 def to_array(
     image: Image.Image, resize: tuple[int, int], crop: tuple[int, ...], draws: np.ndarray | None
 ) -> np.ndarray:
     """Resize, then crop the centre; or, given three uniform draws, crop anywhere and mirror."""
-    (height, width), (crop_height, crop_width) = resize, crop
     pixels = np.asarray(fitted(image, resize, "stretch"))
-    top, left = (height - crop_height) // 2, (width - crop_width) // 2
-    if draws is not None:
-        top = int(draws[0] * (height - crop_height + 1))
-        left = int(draws[1] * (width - crop_width + 1))
-        if draws[2] < 0.5:
-            pixels = pixels[:, ::-1]
-    return pixels[top : top + crop_height, left : left + crop_width].transpose(2, 0, 1)
+    top, left, mirrored = crop_of(resize, crop, draws)
+    pixels = pixels[:, ::-1] if mirrored else pixels
+    return pixels[top : top + crop[0], left : left + crop[1]].transpose(2, 0, 1)

@@ -83,26 +83,26 @@ class Clusters(nn.Module):
         from sklearn.mixture import GaussianMixture
         from threadpoolctl import threadpool_limits
 
-        count = self.centres.shape[1]
+        count, dtype = self.centres.shape[1], self.centres.dtype
         # Threads would add in an order of their own, and ranks must find the same centres.
         # scikit-learn warns where rows coincide, which only leaves a cluster empty.
         with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
             for k in label.unique().tolist():
                 # Codes that are not finite fail the trial by its loss, with the usual message.
-                points = codes[label == k].nan_to_num(0, 0, 0).double().cpu().numpy()
+                points = codes[label == k].nan_to_num(0, 0, 0).cpu().double().numpy()
                 chosen = np.random.default_rng(seed).permutation(len(points))[:_MOST_ROWS]
                 if kind == "kmeans":
                     means = KMeans(count, n_init=3, random_state=seed).fit(points[chosen])
-                    self.centres[k] = torch.from_numpy(means.cluster_centers_)
+                    self.centres[k] = torch.from_numpy(means.cluster_centers_).to(dtype)
                     continue
                 mixture = GaussianMixture(
                     count, covariance_type="diag", reg_covar=_LEAST_VARIANCE, random_state=seed
                 ).fit(points[chosen])
                 variances = torch.from_numpy(mixture.covariances_)
-                self.centres[k] = torch.from_numpy(mixture.means_)
-                self.precisions[k] = 0.5 / variances
-                self.biases[k] = torch.from_numpy(mixture.weights_).log()
-                self.biases[k] -= variances.log().sum(-1).to(self.biases) / 2
+                self.centres[k] = torch.from_numpy(mixture.means_).to(dtype)
+                self.precisions[k] = (0.5 / variances).to(dtype)
+                log_weights = torch.from_numpy(mixture.weights_).log().to(dtype)
+                self.biases[k] = log_weights - variances.log().sum(-1).to(dtype) / 2
 
     def align(self, codes: Tensor, label: Tensor, scores: Tensor) -> None:
         """Renumber each class's clusters so as to maximise sum_t (sum_i alpha_it score_i)^2.

@@ -104,14 +104,16 @@ class DFR(Refitting):
             if not inputs[member].isfinite().all():
                 crossed[member] = torch.nan
                 continue
-            vectors = inputs[member].double().cpu()
+            vectors = inputs[member].cpu().double()
             mean, scale = moments(vectors)
             rows = (vectors - mean) / scale
             for half in (self.first, ~self.first):
                 slopes, offsets = self._fit(rows.numpy(), ~half, c)
-                crossed[member, half] = (rows[half] @ slopes.T + offsets).to(crossed)
+                logits = (rows[half] @ slopes.T + offsets).to(crossed.dtype)
+                crossed[member, half] = logits.to(crossed.device)
             slopes, offsets = self._fit(rows.numpy(), np.ones_like(self.first), c)
-            weight[member], bias[member] = slopes / scale, offsets - slopes @ (mean / scale)
+            weight[member] = (slopes / scale).to(weight.dtype)
+            bias[member] = (offsets - slopes @ (mean / scale)).to(bias.dtype)
 
     def _fit(self, rows: np.ndarray, among: np.ndarray, c: float) -> tuple[Tensor, Tensor]:
         """The mean of logistic heads, each class against the rest, on subsamples of `among`."""

@@ -7,6 +7,8 @@ each row are [..., rows], and results have their leading shape.
 import torch
 from torch import Tensor
 
+from ray_ood.methods.step import cell_sizes
+
 
 def slopes(logits: Tensor, label: Tensor) -> Tensor:
     """Each row's d/dw loss(w * logits) at w = 1, which is sum_k (p_k - [k = y]) logit_k."""
@@ -18,7 +20,7 @@ def slopes(logits: Tensor, label: Tensor) -> Tensor:
 def _sizes(member: Tensor) -> Tensor:
     """The rows that belong most to each environment. Soft weights alone do not fill one."""
     weight, home = member.max(-1)
-    return torch.bincount(home[weight > 0], minlength=member.shape[-1])
+    return cell_sizes(torch.where(weight > 0, home, -1), member.shape[-1])
 
 
 def _mean_over(values: Tensor, present: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """IRM: Arjovsky et al. 2019, "Invariant Risk Minimization"."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from ray_ood.config.settings import Settings, setting
 from ray_ood.data.labels import Labels, SamplerName
 from ray_ood.errors import UserError
-from ray_ood.methods.base import Method, Stage
+from ray_ood.methods.base import Method, Stage, Task
 from ray_ood.methods.invariance import mean_risk, slopes, squared_gradient
 from ray_ood.methods.step import Step, cross_entropy
 
@@ -29,6 +30,10 @@ class GivenEnvironments(Method):
 
     lambda_: Tensor
     l2: Tensor
+
+    def __init__(self, configs: Sequence[Settings], task: Task) -> None:
+        super().__init__(configs, task)
+        self.has_l2 = bool(self.l2.any())
 
     @classmethod
     def needs(cls, config: Any) -> set[str]:
@@ -64,7 +69,7 @@ class GivenEnvironments(Method):
         codes = torch.arange(len(self.task.labels.environments), device=losses.device)
         member = (step.environment.unsqueeze(-1) == codes).to(losses.dtype)
         risk = mean_risk(losses, member)
-        if self.l2.any():
+        if self.has_l2:
             squares = [p.square().flatten(self.l2.ndim).sum(-1) for p in step.model.parameters()]
             risk = risk + self.l2 * torch.stack(squares).sum(0)
         return (risk + weight * self.penalty(logits, losses, member, step)) / weight.clamp_min(1)

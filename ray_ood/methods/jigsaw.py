@@ -81,7 +81,9 @@ class Jigsaw(Method):
 
         def outputs(share: Share) -> Tensor:
             images, own = share.inputs.clone(), puzzle[share.slots]
-            images[own > 0] = shuffle_tiles(images[own > 0], self.orders[own[own > 0]])
+            # Order 0 leaves an image whole. A GPU would have to be waited for to skip those.
+            chosen = own > 0 if own.is_cpu else slice(None)
+            images[chosen] = shuffle_tiles(images[chosen], self.orders[own[chosen]])
             hidden = step.model.hidden(images)
             heads = [step.model.head.layer(-1, hidden).mT, self.solver.layer(0, hidden).mT]
             return torch.cat(heads, -2).mT

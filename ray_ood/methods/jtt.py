@@ -47,7 +47,8 @@ class JTT(Method):
     def find_errors(self, runner: SplitRunner) -> None:
         prediction = runner.map(lambda share: runner.model(share.inputs).argmax(-1, True))[..., 0]
         self.wrong.copy_(prediction != torch.from_numpy(self.task.labels.label).to(prediction))
-        self.error_rate.copy_(self.wrong.sum(-1).double() / self.wrong.shape[-1])
+        rate = self.wrong.sum(-1).cpu().double() / self.wrong.shape[-1]
+        self.error_rate.copy_(rate.to(self.error_rate.dtype))
 
     def loss(self, step: Step) -> Tensor:
         """The weighted mean loss: on average, that of the paper's upsampled training set."""

@@ -60,18 +60,22 @@ class SpuriousVariation(Method):
         risk, penalty = step.losses().chunk(2, -1)
         if self.config.class_weights == "uniform":
             means, sizes = cell_means(risk, step.label[step.parts["risk"]], len(self.class_shares))
-            risk = means[..., sizes > 0]
+            risk = means.sum(-1, keepdim=True) / (sizes > 0).sum()
         return risk.mean(-1) + self.lambda_ * self.penalty(penalty, step)
 
     def penalty(self, losses: Tensor, step: Step) -> Tensor:
         raise NotImplementedError
 
     @torch.no_grad()
-    def track(self, entries: Tensor, losses: Tensor) -> None:
-        """Line 10: A <- (1 - gamma) A + gamma L, where a first visit sets A."""
-        weight = torch.where(self.seen[entries], self.gamma.unsqueeze(-1), 1.0)
-        self.average[..., entries] = torch.lerp(self.average[..., entries], losses, weight)
-        self.seen[entries] = True
+    def track(self, entries: Tensor | slice, losses: Tensor, visited: Tensor) -> None:
+        """Line 10, for those of `entries` that were `visited`: A <- (1 - gamma) A + gamma L.
+
+        A first visit sets A.
+        """
+        seen, before = self.seen[entries], self.average[..., entries]
+        after = torch.lerp(before, losses, torch.where(seen, self.gamma.unsqueeze(-1), 1.0))
+        self.average[..., entries] = torch.where(visited, after, before)
+        self.seen[entries] = seen | visited
 
 
 class RCSV(SpuriousVariation):
@@ -95,8 +99,7 @@ class RCSV(SpuriousVariation):
         group = torch.where(attribute < 0, -1, label * self.shape[1] + attribute)
         means, sizes = cell_means(losses, group, len(self.seen))
         counted = (sizes > 0) | (self.config.absent_groups == "zero")
-        entries = counted.nonzero().flatten()
-        self.track(entries, means[..., entries])
+        self.track(slice(None), means, counted)
         weights = spread_weights(
             self.average.unflatten(-1, self.shape),
             counted.view(self.shape),

@@ -34,12 +34,12 @@ class RCSVU(SpuriousVariation):
 
     def penalty(self, losses: Tensor, step: Step) -> Tensor:
         """The sum over classes k and their rows i in the batch of p_k w[k,i] l_i."""
-        rows, label = (codes[step.parts["penalty"]] for codes in (step.rows, step.label))
+        label = step.label[step.parts["penalty"]]
         # A row drawn twice is one entry of the paper's vector, and is averaged in once.
-        distinct, copies = rows.unique(return_inverse=True)
-        means, _ = cell_means(losses, copies, len(distinct))
-        self.track(distinct, means)
-        classes = torch.arange(len(self.class_shares), device=rows.device).unsqueeze(-1)
+        distinct, copies = step.distinct_rows("penalty")
+        means, sizes = cell_means(losses, copies, len(distinct))
+        self.track(distinct, means, sizes > 0)
+        classes = torch.arange(len(self.class_shares), device=label.device).unsqueeze(-1)
         present = torch.empty_like(distinct).scatter_(0, copies, label) == classes
         average = self.average[..., distinct].unsqueeze(-2)
         if self.config.quantile:

@@ -64,7 +64,9 @@ class FixedView(nn.Module):
 
     def _pooled(self, share: Share) -> Tensor:
         pixels = share.inputs.to(self.vectors.dtype) / 255
-        return nn.functional.adaptive_avg_pool2d(pixels, _SIDE).flatten(1)
+        # Apple's GPU pools only sizes that divide evenly.
+        pooled = nn.functional.adaptive_avg_pool2d(pixels.cpu() if pixels.is_mps else pixels, _SIDE)
+        return pooled.flatten(1).to(pixels.device)
 
     def forward(self, share: Share, model: Classifier) -> Tensor:
         if self.kept:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ray_ood.data.labels import Labels
 from ray_ood.models.classifier import Classifier
+from ray_ood.models.hardware import send
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Step:
     _device: torch.device
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self._device)
+        return send(torch.from_numpy(values), self._device)
 
     def _declared(self, name: str) -> Tensor:
         codes = getattr(self._labels, name)
@@ -106,6 +107,11 @@ class Step:
     def environment(self) -> Tensor:
         return self._declared("environment")
 
+    def distinct_rows(self, part: str) -> tuple[Tensor, Tensor]:
+        """`rows[parts[part]].unique(return_inverse=True)`, which on a GPU would wait for it."""
+        distinct, places = np.unique(self._rows[self.parts[part]], return_inverse=True)
+        return self._tensor(distinct), self._tensor(places)
+
     def noise(self, width: int) -> Tensor:
         """Standard normal draws [batch, width], fixed by seed, stage, step and slot."""
         return self._tensor(self._noise(self.index, width))
@@ -125,14 +131,18 @@ def cross_entropy(logits: Tensor, label: Tensor) -> Tensor:
     return -by_class.gather(-2, label.expand(*logits.shape[:-2], 1, -1)).squeeze(-2)
 
 
+def cell_sizes(cell: Tensor, cells: int) -> Tensor:
+    """The rows in each cell, but for cell -1. On a GPU, `bincount` would wait for its input."""
+    return cell.new_zeros(cells + 1).scatter_add_(0, cell + 1, torch.ones_like(cell))[1:]
+
+
 def cell_means(values: Tensor, cell: Tensor, cells: int) -> tuple[Tensor, Tensor]:
     """The mean of [..., rows] in each cell, 0 in an empty one, and the cells' sizes.
 
     Rows in cell -1 are left out.
     """
     # No matrix product: its rounding would depend on the size of the pack.
-    place = cell + 1
-    sizes = torch.bincount(place, minlength=cells + 1)[1:].to(values.dtype)
+    place, sizes = cell + 1, cell_sizes(cell, cells).to(values.dtype)
     sums = values.new_zeros(*values.shape[:-1], cells + 1)
     sums = sums.scatter_add(-1, place.expand_as(values), values)[..., 1:]
     return sums / sizes.clamp_min(1), sizes

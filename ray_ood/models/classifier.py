@@ -160,6 +160,26 @@ class Classifier(nn.Module):
         return rows
 
     @property
+    def learns_statistics(self) -> bool:
+        """Whether it has batch norm that trains, through which a row's output depends on others."""
+        return isinstance(self.encoder, Pretrained) and self.encoder.backbone.learns_statistics
+
+    def unread_parameters(self) -> list[Tensor]:
+        """The parts of a backbone, such as BERT's pooler, that its view never passes through."""
+        encoder = self.encoder
+        spare = [
+            parameter
+            for name, parameter in encoder.named_parameters()
+            if parameter.requires_grad and (".pooler." in name or name.endswith("mask_token"))
+        ]
+        if not (spare and isinstance(encoder, Pretrained)):
+            return []
+        vectors = encoder.eval()(encoder.backbone.example())
+        encoder.train(self.training)
+        gradients = torch.autograd.grad(vectors.sum(), spare, allow_unused=True)
+        return [p for p, gradient in zip(spare, gradients, strict=True) if gradient is None]
+
+    @property
     def input_unit(self) -> Tensor | float:
         """The change in an input that counts as 1: a feature's deviation, or a pixel's range."""
         return getattr(self.encoder, "scale", 255.0)

@@ -4,12 +4,12 @@ import contextlib
 import hashlib
 import json
 import os
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import torch
 
 from ray_ood.config.sections import Precision
 from ray_ood.data.dataset import Dataset, read_manifest
@@ -29,7 +29,8 @@ from ray_ood.io.events import note, progress
 from ray_ood.io.storage import Folder, cache_folder
 from ray_ood.models.backbones import load_backbone, pin_backbone
 from ray_ood.models.backbones.base import Backbone, FrozenBackbone
-from ray_ood.models.hardware import local_cpus, own_threads, pick_device
+from ray_ood.models.gpu_decoding import fastest_reader
+from ray_ood.models.hardware import local_cpus, own_threads, pick_device, usable_gpus
 
 # Blocks of rows once they are embedded: each one's place in the request, and its packed views.
 FeatureBlocks = Generator[tuple[int, bytes], None, None]
@@ -54,18 +55,30 @@ def _views(cached: Chunks, chunk: _Chunk) -> dict[str, np.ndarray]:
     return views
 
 
+def embed_blocks(
+    backbone: FrozenBackbone, dataset: Dataset, blocks: Sequence[Block], threads: int
+) -> FeatureBlocks:
+    """A GPU is given the next block before the last one is fetched, so that it is never idle."""
+    read = fastest_reader(read_ahead(threads), threads, backbone.device)
+    ahead = int(backbone.device.type == "cuda")
+    queued: deque[tuple[int, Callable[[], dict[str, np.ndarray]]]] = deque()
+    for place, inputs in enumerate(read(dataset, blocks)):
+        queued.append((place, backbone.start(inputs)))
+        while len(queued) > (ahead if place + 1 < len(blocks) else 0):
+            done, views = queued.popleft()
+            yield done, pack_views(views())
+
+
 def embed_here(
     embedding: "Embedding", blocks: Sequence[Block], use_gpu: bool = True
 ) -> FeatureBlocks:
     """Embed in this process, on all of its cores or on its first GPU."""
     with own_threads(local_cpus()) as threads:
-        backbone = embedding.frozen(use_gpu and torch.cuda.is_available())
-        for place, inputs in enumerate(read_ahead(threads)(embedding.dataset, blocks)):
-            try:
-                views = backbone(inputs)
-            except (RuntimeError, ValueError, IndexError) as error:
-                raise embedding.failure(error) from error
-            yield place, pack_views(views)
+        backbone = embedding.frozen(use_gpu and usable_gpus())
+        try:
+            yield from embed_blocks(backbone, embedding.dataset, blocks, threads)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise embedding.failure(error) from error
 
 
 @dataclass(frozen=True)

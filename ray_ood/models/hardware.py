@@ -8,7 +8,7 @@ import platform
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -97,6 +97,23 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "mps" and tensor.dtype == torch.float64:
         tensor = tensor.float()  # Apple's GPU has no float64.
     return tensor.to(device)
+
+
+def fetch(tensors: Mapping[str, Tensor]) -> Callable[[], dict[str, Tensor]]:
+    """Begin to copy tensors to the host. The function that is returned waits for the copies."""
+    copies = {
+        name: tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True)
+        for name, tensor in tensors.items()
+    }
+    gpus = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
+    arrivals = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
+
+    def wait() -> dict[str, Tensor]:
+        for arrival in arrivals:
+            arrival.synchronize()
+        return copies
+
+    return wait
 
 
 @contextlib.contextmanager

@@ -1,13 +1,16 @@
 """Training state on disk: an unfinished trial, and a stage that several trials share."""
 
+import copy
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
 
 from torch import Tensor, nn
 
 from ray_ood.io.storage import Folder
 from ray_ood.methods.base import Stage
+from ray_ood.models.hardware import fetch
 from ray_ood.models.saving import load_weights, pack_tensors, unpack_tensors
 from ray_ood.training.forward import DistContext
 from ray_ood.training.trial import TrialConfig, TrialResult
@@ -45,6 +48,29 @@ class Checkpoint:
         folder.check_format(FILE, header["format"], FORMAT)
         outcomes = [TrialResult(**outcome) for outcome in header["outcomes"]]
         return cls(header["stage"], header["step"], outcomes, tensors)
+
+
+class CheckpointWriter:
+    """Writes one checkpoint at a time in a thread, while training goes on."""
+
+    def __init__(self) -> None:
+        self.writing: Future[None] | None = None
+
+    def start(self, checkpoint: Checkpoint, folder: Folder) -> None:
+        """Copy what training would change, and return."""
+        self.wait()
+        outcomes, tensors = copy.deepcopy(checkpoint.outcomes), fetch(checkpoint.tensors)
+        thread = ThreadPoolExecutor(1)
+        self.writing = thread.submit(
+            lambda: replace(checkpoint, outcomes=outcomes, tensors=tensors()).save(folder)
+        )
+        thread.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is stored, or raise what kept it from that."""
+        writing, self.writing = self.writing, None
+        if writing is not None:
+            writing.result()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """The ranks that train one trial: each runs a method on its rows, and their outputs are joined."""
 
-from collections.abc import Iterable, Iterator
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ray_ood.config.sections import ModelSettings, Precision
-from ray_ood.data.feed import Feed, share
+from ray_ood.data.feed import Deal, Feed, share
 from ray_ood.methods.step import RowFunction, Share
 from ray_ood.models.backbones.base import to_device
 from ray_ood.models.classifier import Classifier, Pretrained
-from ray_ood.models.hardware import autocast
-
-_BUCKET_NUMBERS = 1 << 23
+from ray_ood.models.hardware import Arithmetic, autocast, device_for, fastest_precision, send
+from ray_ood.training.batch_norm import SharedBatchNorm
+from ray_ood.training.gradients import ForwardPass
 
 
 def lost_a_peer(error: BaseException) -> bool:
@@ -52,22 +54,17 @@ class DistContext:
         whole: Tensor = _Gather.apply(share, self.rank, self.world)
         return whole[..., :rows, :]
 
-    def average_gradients(self, parameters: Iterable[Tensor]) -> None:
-        if self.world == 1:
-            return
-        buckets: list[list[Tensor]] = [[]]
-        for parameter in parameters:
-            if parameter.grad is not None:
-                if sum(gradient.numel() for gradient in buckets[-1]) > _BUCKET_NUMBERS:
-                    buckets.append([])
-                buckets[-1].append(parameter.grad)
-        flats = [torch.cat([g.flatten() for g in bucket]) for bucket in buckets if bucket]
-        pending = [dist.all_reduce(flat, async_op=True) for flat in flats]
-        for bucket, flat, work in zip(buckets, flats, pending, strict=False):
-            work.wait()
-            parts = flat.div_(self.world).split([gradient.numel() for gradient in bucket])
-            for gradient, part in zip(bucket, parts, strict=True):
-                gradient.copy_(part.view(gradient.shape))
+    def for_precision(self, precision: Precision) -> "DistContext":
+        return replace(self, device=device_for(self.device, precision))
+
+    def fastest(self, precision: Precision, probe: Callable[[], Tensor]) -> Arithmetic:
+        """`fastest_precision`. Gradients in float16 are scaled, so all ranks use it or none."""
+        own = fastest_precision(precision, self.device, probe)
+        if self.world == 1 or precision != "auto" or self.device.type != "cuda":
+            return own
+        votes = torch.tensor(int(own == "float16"), device=self.device)
+        dist.all_reduce(votes)
+        return "float32" if int(votes) < self.world and own == "float16" else own
 
     def agree(self, flag: bool) -> bool:
         """The first rank's `flag`, for a decision that rests on a clock or a file."""
@@ -83,7 +80,9 @@ def resolve_precision(precision: Precision, model: ModelSettings) -> Precision:
     return "float32" if precision == "auto" and not model.is_backbone else precision
 
 
-def _call(function: RowFunction, rows: Share, device: torch.device, precision: Precision) -> Tensor:
+def _call(
+    function: RowFunction, rows: Share, device: torch.device, precision: Arithmetic
+) -> Tensor:
     if precision in ("float32", "float64"):
         return function(rows)
     with autocast(device, precision):
@@ -93,48 +92,66 @@ def _call(function: RowFunction, rows: Share, device: torch.device, precision: P
 class BatchForward:
     """`Step.map` for one step.
 
-    With `micro_batch`, outputs are first found without a graph. Once the loss of the whole batch
-    has given their gradients, `replay` sends those through the model, a few rows at a time.
+    With several micro-batches, outputs are first found without a graph. Once the loss of the whole
+    batch has given their gradients, `replays` send those through the model, a few rows at a time.
     """
 
     def __init__(
         self,
         own: Share,
         slots: int,
+        deal: Deal,
         distributed: DistContext,
-        precision: Precision,
-        micro_batch: int | None,
+        precision: Arithmetic,
+        shares_statistics: bool,
     ) -> None:
-        self.own, self.slots, self.distributed, self.precision = own, slots, distributed, precision
-        self.micro_batch = None if own.inputs is None else micro_batch
+        self.own, self.slots, self.deal, self.distributed = own, slots, deal, distributed
+        self.precision, self.shares_statistics = precision, shares_statistics
+        self.is_cut = len(deal.micro_batches) > 1
         self.deferred: list[tuple[RowFunction, Tensor, int]] = []
 
     def __call__(self, function: RowFunction) -> Tensor:
-        if not self.micro_batch or len(self.own.rows) <= self.micro_batch:
-            output = _call(function, self.own, self.distributed.device, self.precision)
-        else:
+        if self.is_cut:
             seed = int(torch.randint(2**62, ()))
             with torch.no_grad():
-                output = torch.cat(list(self._pieces(function, seed)), -2)
+                indices = range(len(self.deal.micro_batches))
+                output = torch.cat([self._run(function, index, seed) for index in indices], -2)
             self.deferred.append((function, output.requires_grad_(), seed))
-        return self.distributed.gather(output, self.slots)
+        else:
+            output = self._run(function, 0)
+        distributed, places = self.distributed, self.deal.places
+        if places is None or distributed.world == 1:
+            return distributed.gather(output, self.slots)
+        joined = distributed.gather(output, distributed.world * len(self.deal.slots))
+        return joined.index_select(-2, send(torch.from_numpy(places), distributed.device))
 
-    def _pieces(self, function: RowFunction, seed: int) -> Iterator[Tensor]:
-        assert self.micro_batch
-        torch.manual_seed(seed)  # Both passes must drop the same units.
-        for start in range(0, len(self.own.rows), self.micro_batch):
-            part = slice(start, start + self.micro_batch)
-            piece = Share(self.own.inputs[part], self.own.rows[part], self.own.slots[part])
-            yield _call(function, piece, self.distributed.device, self.precision)
+    def _run(self, function: RowFunction, index: int, seed: int | None = None) -> Tensor:
+        """The outputs of one micro-batch. Call it for each in turn."""
+        batch, rows, world = self.deal.micro_batches[index], self.own, self.distributed.world
+        if index == 0 and seed is not None:
+            torch.manual_seed(seed)  # Both passes must drop the same units.
+        if self.is_cut:
+            part = slice(batch.start, batch.start + batch.size)
+            rows = Share(rows.inputs[part], rows.rows[part], rows.slots[part])
+        needs_help = self.shares_statistics and (world > 1 or batch.size == 1)
+        with SharedBatchNorm(batch, world) if needs_help else contextlib.nullcontext():
+            return _call(function, rows, self.distributed.device, self.precision)
 
-    def replay(self) -> None:
-        for function, output, seed in self.deferred:
-            if output.grad is not None:
-                assert self.micro_batch
-                gradients = output.grad.split(self.micro_batch, -2)
-                for piece, gradient in zip(self._pieces(function, seed), gradients, strict=True):
-                    if piece.requires_grad:
-                        torch.autograd.backward(piece, gradient)
+    def replays(self) -> list[ForwardPass]:
+        """A pass for each micro-batch whose outputs the loss has read. Run them in order."""
+
+        def replay(
+            function: RowFunction, index: int, seed: int, gradient: Tensor
+        ) -> tuple[Tensor, Tensor]:
+            return self._run(function, index, seed), gradient
+
+        sizes = [batch.size for batch in self.deal.micro_batches]
+        return [
+            partial(replay, function, index, seed, gradient)
+            for function, output, seed in self.deferred
+            if output.grad is not None
+            for index, gradient in enumerate(output.grad.split(sizes, -2))
+        ]
 
 
 @dataclass(frozen=True)
@@ -144,14 +161,14 @@ class SplitForward:
     model: Classifier
     feed: Feed
     distributed: DistContext
-    precision: Precision
+    precision: Arithmetic
     others: tuple[nn.Module, ...] = ()
 
     def _batch_rows(self) -> int:
         kind = self.feed.dataset.manifest.inputs.kind
         if not any(True for _ in self.model.encoder.parameters()):
             return min(self.feed.block_rows, 4096)
-        if self.distributed.device.type == "cuda":
+        if self.distributed.device.type != "cpu":
             return 128
         return 8 if kind == "images" else 64
 
@@ -159,7 +176,7 @@ class SplitForward:
     def map(self, function: RowFunction, split: str = "train") -> Tensor:
         total, size = self.feed.dataset.rows(split), self._batch_rows()
         distributed, device = self.distributed, self.distributed.device
-        rows = torch.from_numpy(share(total, distributed.rank, distributed.world)).to(device)
+        rows = send(torch.from_numpy(share(total, distributed.rank, distributed.world)), device)
         modes = [(module, module.training) for module in (self.model, *self.others)]
         for module, _ in modes:
             module.eval()

@@ -16,6 +16,8 @@ from ray_ood.models.classifier import Classifier, build_classifier, feature_view
 from ray_ood.training.trial import TrialConfig
 
 _SECOND_MOMENTUM, _EPSILON = 0.999, 1e-8
+# The part of a GradScaler's state that changes.
+_SCALING = ("scale", "_growth_tracker")
 
 FINDER, HELD_OUT = "finder", "held_out"
 
@@ -32,7 +34,7 @@ class SingleOptimizer:
         lr, decay = settings.lr, settings.weight_decay
         self.optimizer: torch.optim.Optimizer
         if settings.name == "sgd":
-            fused = parameters[0].is_cuda
+            fused = not parameters[0].is_cpu
             self.optimizer = torch.optim.SGD(
                 parameters, lr, settings.momentum, weight_decay=decay, fused=fused
             )
@@ -41,10 +43,19 @@ class SingleOptimizer:
             betas = (settings.momentum, _SECOND_MOMENTUM)
             self.optimizer = kind(parameters, lr, betas, weight_decay=decay, fused=True)
 
-    def step(self, step: int, steps: int) -> None:
+    def step(self, step: int, steps: int, scaler: torch.GradScaler | None = None) -> None:
+        """With `scaler`, gradients are scaled, and a step in which one overflowed is skipped."""
         factor = rate_factor(self.settings.schedule, step, steps)
         self.optimizer.param_groups[0]["lr"] = self.settings.lr * factor
-        self.optimizer.step()
+        if scaler is None:
+            self.optimizer.step()
+            return
+        if step == 0 and self.settings.name == "sgd" and self.settings.momentum:
+            # Fused SGD would leave its momentum uninitialised if its first step were skipped.
+            for parameter in self.parameters:
+                self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        if any(parameter.grad is not None for parameter in self.parameters):
+            scaler.step(self.optimizer)
 
     def state(self) -> dict[str, Tensor]:
         return {
@@ -150,6 +161,8 @@ class Learner:
         self.method.to(device, self.dtype).train()
         self.stage: Stage | None = None
         self.optimizers: list[SingleOptimizer | PackOptimizer] = []
+        # For float16, in which small gradients would round to 0.
+        self.scaler: torch.GradScaler | None = None
 
     def labels(self, split: str) -> Labels:
         """What the method may see of a split's labels."""
@@ -197,7 +210,27 @@ class Learner:
                     else "of one number, as `.mean()` does."
                 )
             )
+        if not loss.requires_grad:
+            raise UserError(
+                f"The loss of {type(self.method).__name__} has no gradient. Compute it from "
+                "`step.logits()` or `step.losses()`, without `detach` or `item`."
+            )
         return loss
+
+    def loss_gradient(self, loss: Tensor) -> Tensor:
+        """What the backward pass starts from."""
+        ones = torch.ones_like(loss)
+        return self.scaler.scale(ones) if self.scaler else ones
+
+    def step(self, step: int, steps: int) -> None:
+        """Move the parameters along their gradients."""
+        for optimizer in self.optimizers:
+            if isinstance(optimizer, SingleOptimizer):
+                optimizer.step(step, steps, self.scaler)
+            else:
+                optimizer.step(step, steps)
+        if self.scaler:
+            self.scaler.update()
 
     def moving(self) -> list[Tensor]:
         return [parameter for optimizer in self.optimizers for parameter in optimizer.parameters]
@@ -237,6 +270,9 @@ class Learner:
         tensors |= prefixed("method", self.method.state_dict())
         for index, optimizer in enumerate(self.optimizers):
             tensors |= prefixed(f"optimizer.{index}", optimizer.state())
+        if self.scaler:
+            scaling = self.scaler.state_dict()
+            tensors |= prefixed("scaler", {name: torch.tensor(scaling[name]) for name in _SCALING})
         return tensors
 
     def load(self, tensors: Mapping[str, Tensor], stage: Stage) -> None:
@@ -245,3 +281,6 @@ class Learner:
         self.begin(stage)
         for index, optimizer in enumerate(self.optimizers):
             optimizer.load(under(f"optimizer.{index}", tensors))
+        if self.scaler:  # The checkpoint may come from a GPU that needed none.
+            scaling = {name: value.item() for name, value in under("scaler", tensors).items()}
+            self.scaler.load_state_dict(self.scaler.state_dict() | scaling)

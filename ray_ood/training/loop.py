@@ -10,21 +10,25 @@ import torch
 from torch import Tensor
 
 from ray_ood.data.dataset import Dataset
-from ray_ood.data.feed import Feed, Reader, read_here, share
+from ray_ood.data.feed import Deal, Feed, Reader, read_here
 from ray_ood.data.sampling import Plan
 from ray_ood.evaluation.selection import Rule
 from ray_ood.io.storage import Folder
 from ray_ood.methods.base import Stage
 from ray_ood.methods.step import Share, Step
 from ray_ood.models.backbones.base import to_device
+from ray_ood.models.gpu_decoding import fastest_reader
+from ray_ood.models.hardware import send, tuned_convolutions
 from ray_ood.models.saving import load_weights
-from ray_ood.training.checkpoint import Checkpoint, SharedStage
+from ray_ood.training.checkpoint import Checkpoint, CheckpointWriter, SharedStage
 from ray_ood.training.forward import BatchForward, DistContext, SplitForward, resolve_precision
+from ray_ood.training.gradients import ForwardPass, GradientAverager, run_backward
 from ray_ood.training.learner import Learner, prefixed, under
 from ray_ood.training.scoreboard import Pruner, Scoreboard
 from ray_ood.training.trial import TrialConfig, TrialResult
 
 _LOSS_SUM = "loss_sum"
+_PROBED_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,13 @@ class JobContext:
     # At its first evaluation after this time, the loop saves a checkpoint and leaves off.
     stop_at: float | None = None
     shared_stages: Folder | None = None
+    # Unlike `report`, which follows a clock, this is called equally often on every rank.
+    evaluated: Report = lambda progress: None
 
     def feed(self, dataset: Dataset) -> Feed:
-        rank, world = self.distributed.rank, self.distributed.world
-        return Feed(dataset, self.read, rank, world, torch.get_num_threads())
+        distributed, threads = self.distributed, torch.get_num_threads()
+        read = fastest_reader(self.read, threads, distributed.device)
+        return Feed(dataset, read, distributed.rank, distributed.world, threads)
 
 
 class Loop:
@@ -75,9 +82,8 @@ class Loop:
         first_weights: Folder | None = None,
     ) -> None:
         self.context, self.pruner = context or JobContext(), pruner
-        self.distributed, self.trial = self.context.distributed, trials[0]
-        self.training = self.trial.training
-        self.precision = resolve_precision(self.training.precision, self.trial.model)
+        self.trial, self.training = trials[0], trials[0].training
+        self.distributed = self.context.distributed.for_precision(self.training.precision)
         view = None if self.trial.model.is_backbone else self.trial.model.view
         self.dataset = dataset.only("train", "validation").viewed(view)
         self.dataset = self.dataset.with_cache(self.training.cache_gb)
@@ -93,6 +99,14 @@ class Loop:
         self.learner = Learner(running, self.dataset, self.distributed.device)
         if first_weights and not saved:
             self.learner.set_weights(load_weights(first_weights))
+        asked = resolve_precision(self.training.precision, self.trial.model)
+        self.precision = self.distributed.fastest(asked, self._probe)
+        if self.precision == "float16":
+            self.learner.scaler = torch.GradScaler(self.distributed.device.type)
+        self.averager, self.writer = GradientAverager(self.distributed.world), CheckpointWriter()
+        # DDP would wait for the GPU at every step, to learn that no other rank used these either.
+        unread = self.learner.model.unread_parameters() if self.distributed.world > 1 else []
+        self.unread = {id(parameter) for parameter in unread}
         self.stages = list(self.learner.method.stages())
         task_steps = self.learner.method.task.steps
         self.lengths = [task_steps if stage.steps is None else stage.steps for stage in self.stages]
@@ -112,6 +126,14 @@ class Loop:
         self.rows = 0
         self.left_off = False
 
+    def _probe(self) -> Tensor:
+        """The encoder's vectors for a few training rows."""
+        encoder, rows = self.learner.model.encoder, self.dataset.resident_rows("train")
+        inputs = self.dataset.inputs("train", rows[:_PROBED_ROWS])
+        vectors: Tensor = encoder.eval()(to_device(inputs, self.distributed.device))
+        encoder.train()
+        return vectors
+
     @property
     def best_score(self) -> float | None:
         leader = self.board.leader
@@ -126,11 +148,15 @@ class Loop:
     def run(self) -> Scoreboard:
         """If the loop leaves off at `stop_at`, the board's trials are still running."""
         self.context.report(Progress(0.0))
-        for index in range(self.start[0], len(self.stages)):
-            if self.board.running:
-                self._run_stage(index, self.start[1] if index == self.start[0] else 0)
-            if self.left_off:
-                return self.board
+        try:
+            with tuned_convolutions():
+                for index in range(self.start[0], len(self.stages)):
+                    if self.board.running:
+                        self._run_stage(index, self.start[1] if index == self.start[0] else 0)
+                    if self.left_off:
+                        return self.board
+        finally:
+            self.writer.wait()
         for index in self.board.running:
             self.board.outcomes[index].status = "complete"
         return self.board
@@ -161,8 +187,7 @@ class Loop:
                 continue
             for step, forward in itertools.islice(batches, stop - max(first, start)):
                 self.loss_sum = self.loss_sum + self.backward(stage, step, forward)
-                for optimizer in self.learner.optimizers:
-                    optimizer.step(step.index, steps)
+                self.learner.step(step.index, steps)
                 self.rows += forward.slots * len(self.learner.trials)
                 if step.index + 1 < stop:
                     self._save_if_due(index, step.index + 1)
@@ -184,19 +209,23 @@ class Loop:
         samplers = list(stage.samples.values())
         plan = Plan(samplers, labels, size, self.training.seed, index, windows, stage.rows)
         parts = {name: slice(i * size, (i + 1) * size) for i, name in enumerate(stage.samples)}
-        own = share(plan.slots, self.distributed.rank, self.distributed.world)
-        slots = torch.from_numpy(own).to(device)
+        coupled = self.learner.model.learns_statistics
+        micro_batch = self.training.micro_batch if stage.reads_inputs else None
+        deal = (Deal.by_micro_batch if coupled else Deal.by_rank)(
+            plan.slots, self.distributed.rank, self.distributed.world, micro_batch
+        )
+        slots = send(torch.from_numpy(deal.slots), device)
         augment = self.training.augment or self.feed.dataset.manifest.asks_for_augmentation
-        stream = self.feed.steps(plan, stage.split, steps, augment)
+        stream = self.feed.steps(plan, stage.split, steps, augment, deal.slots)
         for number in steps:
             if not self.learner.packed:  # Dropout follows the step, so that resuming is exact.
                 key = np.random.SeedSequence([*plan.key, number, self.distributed.rank])
                 torch.manual_seed(int(key.generate_state(1)[0]))
             rows = plan.rows(number)
             inputs = to_device(next(stream), device) if stage.reads_inputs else None
-            mine = Share(inputs, torch.from_numpy(rows[own]).to(device), slots)
+            mine = Share(inputs, send(torch.from_numpy(rows[deal.slots]), device), slots)
             forward = BatchForward(
-                mine, plan.slots, self.distributed, self.precision, self.training.micro_batch
+                mine, plan.slots, deal, self.distributed, self.precision, coupled
             )
             model = self.learner.model
             yield Step(number, model, parts, forward, rows, labels, plan.noise, device), forward
@@ -206,11 +235,21 @@ class Loop:
         moving = self.learner.moving()
         for parameter in moving:
             parameter.grad = None
-        loss = self.learner.loss(stage, step)
-        torch.autograd.backward(loss, torch.ones_like(loss))
-        forward.replay()
-        self.distributed.average_gradients(moving)
-        return loss.detach()
+        losses = []
+
+        def whole_loss() -> tuple[Tensor, Tensor]:
+            loss = self.learner.loss(stage, step)
+            losses.append(loss.detach())
+            return loss, self.learner.loss_gradient(loss)
+
+        last: ForwardPass = whole_loss
+        if forward.is_cut:
+            run_backward(whole_loss)
+            *earlier, last = forward.replays() or [lambda: (losses[0], losses[0])]
+            for replay in earlier:
+                run_backward(replay)
+        self.averager.backward(last, [p for p in moving if id(p) not in self.unread])
+        return losses[0]
 
     def _pause(self, index: int, step: int, loss: Tensor, is_rung: bool) -> None:
         """Evaluate, drop the trials that end here, and now and then save a checkpoint."""
@@ -227,6 +266,7 @@ class Loop:
         self.board.record(taken, metrics, self.learner.weights)
         if is_rung and self.pruner:
             self.board.prune(self.pruner)
+        self.context.evaluated(self.progress(taken / max(1, sum(self.lengths))))
         after = self.board.running
         if not after:
             return
@@ -241,11 +281,13 @@ class Loop:
         context = self.context
         due = self.left_off or time.monotonic() - self.saved_at >= context.checkpoint_seconds
         if due and context.checkpoints and self.distributed.rank == 0:
+            self.writer.wait()
             context.before_checkpoint(self.board)
             tensors = self.learner.state() | {_LOSS_SUM: self.loss_sum}
             for trial, weights in self.board.best_weights.items():
                 tensors |= prefixed(f"best.{trial}", weights)
-            Checkpoint(index, step, self.board.outcomes, tensors).save(context.checkpoints)
+            checkpoint = Checkpoint(index, step, self.board.outcomes, tensors)
+            self.writer.start(checkpoint, context.checkpoints)
             self.saved_at = time.monotonic()
 
     def _report(self, index: int, step: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from ray_ood.config.sections import OWN_MODELS
 from ray_ood.data.pins import VERSION, Pin, folder_sha256
 from ray_ood.errors import UserError
-from ray_ood.models.backbones.base import Backbone
+from ray_ood.models.backbones.base import Backbone, batch_norms
 
 
 def _library(name: str, text: bool) -> type[Backbone]:
@@ -91,7 +91,11 @@ def load_backbone(
         raise UserError(
             f"The features of {name} were computed by a later version of ray-ood. Upgrade ray-ood."
         )
-    return _checked_library(name, kind).named(name, pretrained, pin)
+    backbone = _checked_library(name, kind).named(name, pretrained, pin)
+    # A run of version 1 froze even random statistics, and continues as it began.
+    if not pretrained and pin.version > 1 and kind != "text":
+        backbone.learns_statistics = bool(batch_norms(backbone))
+    return backbone
 
 
 def rebuild_backbone(name: str, kind: str, architecture: dict[str, Any]) -> Backbone:

@@ -1,5 +1,6 @@
 """What every backbone offers, such as named views of a batch, and how a frozen one is run."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,11 +11,20 @@ from ray_ood.config.sections import Precision
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.pins import Pin
 from ray_ood.errors import UserError, summary
-from ray_ood.models.hardware import autocast
+from ray_ood.models.hardware import (
+    Arithmetic,
+    autocast,
+    device_for,
+    fastest_precision,
+    fetch,
+    send,
+    tuned_convolutions,
+)
 
 # A batch: a tensor of numbers, or an array of strings with one or two columns.
 BatchInputs = Tensor | np.ndarray
 _COUNTED_ROWS = 1024
+_PROBED_ROWS = 2
 
 
 class Backbone(nn.Module):
@@ -26,6 +36,8 @@ class Backbone(nn.Module):
     def __init__(self, architecture: dict[str, Any], network: nn.Module | None = None) -> None:
         super().__init__()
         self.architecture = architecture
+        # Whether batch norm trains. Pretrained statistics are kept, and random ones are no use.
+        self.learns_statistics = False
         self.network: Any = self.build() if network is None else network
 
     @classmethod
@@ -80,15 +92,20 @@ class Backbone(nn.Module):
         return {name: view.shape[-1] for name, view in views.items()}
 
     def train(self, mode: bool = True) -> Self:
-        freeze_batch_norm(super().train(mode))
+        super().train(mode)
+        if not self.learns_statistics:
+            freeze_batch_norm(self)
         return self
 
 
+def batch_norms(network: nn.Module) -> list[nn.Module]:
+    return [m for m in network.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+
+
 def freeze_batch_norm(network: nn.Module) -> None:
-    """Its statistics would depend on how a batch is shared out."""
-    for module in network.modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            module.eval()
+    """Have it keep its statistics, so that a row's output depends on no other row."""
+    for module in batch_norms(network):
+        module.eval()
 
 
 class ImageBackbone(Backbone):
@@ -103,7 +120,8 @@ class ImageBackbone(Backbone):
 
     def normalised(self, images: Tensor) -> Tensor:
         """The images as the network takes them."""
-        pixels = images.to(next(self.parameters()).dtype)
+        dtype = next(self.parameters()).dtype
+        pixels = images.to(dtype)
         if (channels := pixels.shape[1]) == 1:
             pixels = pixels.expand(-1, 3, -1, -1)
         elif channels == 2:
@@ -113,10 +131,8 @@ class ImageBackbone(Backbone):
         size = tuple(self.architecture["size"])
         if pixels.shape[2:] != size:
             pixels = nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)
-        mean, std = (
-            pixels.new_tensor(self.architecture[key]).view(-1, 1, 1) * 255
-            for key in ("mean", "std")
-        )
+        scaling = torch.tensor([self.architecture[key] for key in ("mean", "std")], dtype=dtype)
+        mean, std = send(scaling, pixels.device).view(2, -1, 1, 1) * 255
         return (pixels - mean) / std
 
     def views(self, pixels: Tensor) -> dict[str, Tensor]:
@@ -137,35 +153,53 @@ def unavailable(name: str, pin: Pin, error: Exception) -> UserError:
     )
 
 
-def to_device(inputs: np.ndarray, device: torch.device) -> BatchInputs:
+def to_device(inputs: BatchInputs, device: torch.device) -> BatchInputs:
     """Numbers become a tensor on the device; strings stay as they are, for the tokenizer."""
+    if isinstance(inputs, Tensor):
+        return send(inputs, device)
     if inputs.dtype == object:
         return inputs
     # Arrays from Arrow are read-only, which torch cannot promise to respect.
-    tensor = torch.from_numpy(inputs if inputs.flags.writeable else inputs.copy())
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return send(torch.from_numpy(inputs if inputs.flags.writeable else inputs.copy()), device)
 
 
 class FrozenBackbone:
     def __init__(self, backbone: Backbone, device: torch.device, precision: Precision) -> None:
-        self.precision = precision
-        self.backbone = backbone.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.device = device
+        self.asked, self.device = precision, device_for(device, precision)
+        self.backbone = backbone.eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        # Chosen on the first rows.
+        self.precision: Arithmetic | None = None
 
-    def __call__(self, inputs: np.ndarray) -> dict[str, np.ndarray]:
-        text = inputs.dtype == object
+    def __call__(self, inputs: BatchInputs) -> dict[str, np.ndarray]:
+        return self.start(inputs)()
+
+    def start(self, inputs: BatchInputs) -> Callable[[], dict[str, np.ndarray]]:
+        """Queue the work. The function that is returned waits for the views of these rows."""
+
+        def probe() -> Tensor:
+            views = self.backbone(to_device(inputs[:_PROBED_ROWS], self.device))
+            return torch.cat(list(views.values()), 1)
+
+        precision = self.precision or fastest_precision(self.asked, self.device, probe)
+        self.precision, text = precision, inputs.dtype == object
         # A CPU is fastest when a batch's activations stay in its cache.
-        size = 256 if self.device.type == "cuda" else 64 if text else 4
+        size = {"cuda": 256, "mps": 64}.get(self.device.type, 64 if text else 4)
         # Texts of like length share a batch, so that little of it is padding.
         lengths = [sum(map(len, row)) for row in inputs] if text else np.zeros(len(inputs))
         order = np.argsort(lengths, kind="stable")
-        with torch.inference_mode(), autocast(self.device, self.precision):
+        ordered = inputs[order] if text else inputs
+        with torch.inference_mode(), autocast(self.device, precision), tuned_convolutions():
             parts = [
-                self.backbone(to_device(inputs[order[start : start + size]], self.device))
+                self.backbone(to_device(ordered[start : start + size], self.device))
                 for start in range(0, len(inputs), size)
             ]
-        back = np.argsort(order)
-        return {
-            name: torch.cat([part[name] for part in parts]).float().cpu().numpy()[back]
-            for name in parts[0]
-        }
+        arrived = fetch({name: torch.cat([p[name] for p in parts]).float() for name in parts[0]})
+
+        def wait() -> dict[str, np.ndarray]:
+            views = {name: view.numpy()[np.argsort(order)] for name, view in arrived().items()}
+            if precision == "float16" and not all(np.isfinite(v).all() for v in views.values()):
+                self.precision = "float32"  # These rows overflow, though the first did not.
+                return self(inputs)
+            return views
+
+        return wait

@@ -13,6 +13,7 @@ from ray_ood.data.pins import Pin
 from ray_ood.errors import UserError
 from ray_ood.models.backbones.base import ImageBackbone, token_views
 from ray_ood.models.backbones.hub import HubBackbone, load, quiet
+from ray_ood.models.hardware import send
 
 
 def _size(processor: Any) -> list[int]:
@@ -64,14 +65,15 @@ class VisionTransformer(HubBackbone, ImageBackbone):
         config, (rows, _, height, width) = self.network.config, pixels.shape
         if config.model_type == "vit_mae" and not config.mask_ratio:
             # The patches are sorted by this noise, which would otherwise be drawn at random.
-            order = torch.arange(self.network.embeddings.patch_embeddings.num_patches)
-            return {"pixel_values": pixels, "noise": order.to(pixels.device).expand(rows, -1)}
+            count = self.network.embeddings.patch_embeddings.num_patches
+            order = torch.arange(count, device=pixels.device)
+            return {"pixel_values": pixels, "noise": order.expand(rows, -1)}
         if config.model_type == "siglip2_vision_model":
             # NaFlex takes a row of flattened patches, and the shape of their grid.
             side = config.patch_size
             patches = pixels.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 4, 5, 1)
             patches = patches.flatten(3).flatten(1, 2)
-            grid = torch.tensor([height // side, width // side], device=pixels.device)
+            grid = send(torch.tensor([height // side, width // side]), pixels.device)
             return {
                 "pixel_values": patches,
                 "pixel_attention_mask": patches.new_ones(patches.shape[:2], dtype=torch.int32),

@@ -18,6 +18,7 @@ from ray_ood.errors import UserError
 from ray_ood.models.backbones.base import unavailable
 from ray_ood.models.backbones.hub import HubBackbone, load, quiet
 from ray_ood.models.backbones.sentence import SentenceFiles, last_layers, pool
+from ray_ood.models.hardware import send
 
 _VERSION_1_TOKENS = 128
 # What one more forward pass costs, and the most that one holds, in tokens: on a CPU and on a GPU.
@@ -27,6 +28,8 @@ _MOST_TOKENS = (8192, 32768)
 _USUAL_TOKENS = 512
 # A batch with more characters is tokenised row by row, to bound the tokenizer's memory.
 _MOST_CHARACTERS = 1 << 20
+# The encoders that hand a mask of four dimensions to their attention, and read it nowhere else.
+_TAKE_FINISHED_MASKS = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
 
 
 @dataclass(frozen=True)
@@ -250,23 +253,28 @@ class TextTransformer(HubBackbone):
             arrays["token_type_ids"] = np.zeros(mask.shape, np.int64)
             arrays["token_type_ids"][mask] = np.concatenate([w.type_ids for w in windows])
         device = next(self.parameters()).device
-        return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+        return {name: send(torch.from_numpy(array), device) for name, array in arrays.items()}
+
+    def _pass(self, windows: list[Window]) -> tuple[dict[str, Tensor], bool]:
+        """`tensors`, and whether any row of them is padded."""
+        tokens = self.tensors(windows)
+        return tokens, any(len(window.ids) < tokens["input_ids"].shape[1] for window in windows)
 
     def forward(self, texts: np.ndarray) -> dict[str, Tensor]:
         windows, device = self.windows(texts), next(self.parameters()).device
         lengths = np.array([max(1, len(window.ids)) for window in windows])
-        on_gpu = device.type == "cuda"
+        on_gpu = device.type != "cpu"
         most = _MOST_TOKENS[on_gpu] if "window" in self.architecture else math.inf
         groups = passes(lengths, _PASS_TOKENS[on_gpu], most)
         # The backward pass then computes each group again, so only one's activations are held.
         recompute = torch.is_grad_enabled() and lengths.sum() > most
         parts = [
-            checkpoint(self._of_windows, tokens, use_reentrant=False)
+            checkpoint(self._of_windows, tokens, padded, use_reentrant=False)
             if recompute
-            else self._of_windows(tokens)
-            for tokens in (self.tensors([windows[place] for place in group]) for group in groups)
+            else self._of_windows(tokens, padded)
+            for tokens, padded in (self._pass([windows[at] for at in group]) for group in groups)
         ]
-        back = torch.from_numpy(np.argsort(np.concatenate(groups)))
+        back = send(torch.from_numpy(np.argsort(np.concatenate(groups))), device)
         views = {name: torch.cat([part[name] for part in parts])[back] for name in parts[0]}
         if len(windows) > len(texts):
             rows = np.array([window.row for window in windows])
@@ -278,10 +286,20 @@ class TextTransformer(HubBackbone):
         """The views of texts that each fit into one window."""
         return self._finished(self._of_windows(tokens))
 
-    def _of_windows(self, tokens: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _attention_mask(self, mask: Tensor, padded: bool) -> Tensor | None:
+        """transformers looks into a plain mask to see if it is needed, which waits for a GPU."""
+        config = self.network.config
+        if not self.architecture.get("masks", True):
+            return None
+        if mask.is_cpu or config.model_type not in _TAKE_FINISHED_MASKS:
+            return mask
+        if getattr(config, "is_decoder", False) or config._attn_implementation != "sdpa":
+            return mask
+        return mask.bool()[:, None, None] if padded else None
+
+    def _of_windows(self, tokens: dict[str, Tensor], padded: bool = True) -> dict[str, Tensor]:
         mask = tokens["attention_mask"]
-        unmasked = {} if self.architecture.get("masks", True) else {"attention_mask": None}
-        output = self.network(**tokens | unmasked)
+        output = self.network(**tokens | {"attention_mask": self._attention_mask(mask, padded)})
         hidden, views = output.last_hidden_state, {}
         if self.sentence:
             skipped = 0 if self.sentence["include_prompt"] else self.prompt_tokens
@@ -304,5 +322,5 @@ class TextTransformer(HubBackbone):
 def _mean_by_row(view: Tensor, rows: np.ndarray, shares: np.ndarray) -> Tensor:
     """Each row's mean over its windows, summed in float32 or better."""
     view = view.to(torch.promote_types(view.dtype, torch.float32))
-    weighted = view * torch.from_numpy(shares).to(view).unsqueeze(1)
+    weighted = view * send(torch.from_numpy(shares).to(view.dtype), view.device).unsqueeze(1)
     return torch.stack([part.sum(0) for part in weighted.split(np.bincount(rows).tolist())])
