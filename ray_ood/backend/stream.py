@@ -68,7 +68,7 @@ class _Pace(ExecutionCallback):
 
 
 def tables(rows: ray.data.Dataset) -> Iterator[pa.Table]:
-    """The blocks of a dataset from `planned_rows`, with its scheduler awake while one is due."""
+    """The blocks of a dataset with a `quiet_context`, with its scheduler awake while one is due."""
     blocks = iter(rows.iter_batches(batch_size=None, batch_format="pyarrow"))
     while True:
         _waiting.set()
@@ -81,20 +81,28 @@ def tables(rows: ray.data.Dataset) -> Iterator[pa.Table]:
         yield table
 
 
-def planned_rows(dataset: Dataset, blocks: Blocks, readers: int) -> ray.data.Dataset:
-    """A Ray Dataset of the rows in `blocks`, in order, with the columns `block` and `inputs`."""
+def quiet_context() -> ray.data.DataContext:
+    """Settings for a dataset that prints nothing, and that is read through `tables`."""
     context = ray.data.DataContext.get_current().copy()
-    context.execution_options.preserve_order = True
     context.custom_execution_callback_classes = [_Pace]
     context.enable_progress_bars = False
     context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
+    return context
+
+
+def planned_rows(dataset: Dataset, blocks: Blocks, readers: int) -> ray.data.Dataset:
+    """A Ray Dataset of the rows in `blocks`, in order, with the columns `block` and `inputs`."""
+    context = quiet_context()
+    context.execution_options.preserve_order = True
     source = _PlannedRows(dataset, blocks)
     with ray.data.DataContext.current(context):
         # Readers reserve no CPU: trainers may hold every core, and would wait for them for ever.
         return ray.data.read_datasource(
             source,
             num_cpus=0,
+            # Elsewhere they would send pixels over the network, and keep idle nodes up.
+            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
             compute=ray.data.TaskPoolStrategy(size=readers),
             override_num_blocks=min(source.count, source.MOST_TASKS),
         )

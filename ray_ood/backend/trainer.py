@@ -32,6 +32,7 @@ Work = Callable[[JobContext], None]
 # Idle workers hold resources that a trial elsewhere may be waiting for.
 _IDLE_SECONDS = 30
 _CLOSING_SECONDS = 20
+_NO_RETRIES = ray.train.FailureConfig(max_preemption_failures=0)
 
 
 class _FileBackend(torch_config._TorchBackend):
@@ -110,7 +111,10 @@ def _serve(mailbox: Any, cpus: float, gpus: float) -> None:
 class WarmTrainer:
     """`cpus` and `gpus` are for each worker. `storage` takes Ray Train's own files meanwhile."""
 
-    def __init__(self, workers: int, cpus: float, gpus: float, storage: Folder) -> None:
+    def __init__(
+        self, workers: int, cpus: float, gpus: float, storage: Folder, **scaling: Any
+    ) -> None:
+        self.scaling = scaling  # More arguments of `ScalingConfig`.
         self.workers, self.cpus, self.gpus, self.storage = workers, cpus, gpus, storage
         self.mailbox: Any = None
         self.fitting: Future[None] | None = None
@@ -163,8 +167,10 @@ class WarmTrainer:
                     num_workers=self.workers,
                     use_gpu=gpus > 0,
                     resources_per_worker={"CPU": cpus, **({"GPU": gpus} if gpus else {})},
+                    **self.scaling,
                 ),
-                run_config=ray.train.RunConfig(name, self.storage.uri),
+                # Train would restart preempted workers with an empty mailbox, and wait for ever.
+                run_config=ray.train.RunConfig(name, self.storage.uri, failure_config=_NO_RETRIES),
             ).fit()
         except ray.train.WorkerGroupError as error:
             # The other ranks fail only because they lost the one that failed first.

@@ -23,7 +23,9 @@ from ray_ood.training.gradients import ForwardPass
 
 def lost_a_peer(error: BaseException) -> bool:
     """Whether a rank failed only because another did."""
-    return isinstance(error, dist.DistError) or "gloo" in str(error).lower()
+    # gloo raises a plain RuntimeError, which names the source file of its transport.
+    of_gloo = isinstance(error, RuntimeError) and "gloo/transport/" in str(error)
+    return isinstance(error, dist.DistError) or of_gloo
 
 
 class _Gather(torch.autograd.Function):
