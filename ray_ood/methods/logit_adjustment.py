@@ -28,7 +28,8 @@ class LogitAdjustment(Method):
     def __init__(self, configs: Sequence[Settings], task: Task) -> None:
         super().__init__(configs, task)
         # The last row serves an unknown attribute, -1. An empty group counts as half a row.
-        counts = np.vstack([task.labels.group_counts().T, task.labels.class_counts()]).clip(0.5)
+        groups = task.labels.group_counts(weighted=True).T
+        counts = np.vstack([groups, task.labels.class_counts(weighted=True)]).clip(0.5)
         self.register_buffer("log_prior", torch.from_numpy(counts / counts.sum(1)[:, None]).log())
 
     @classmethod

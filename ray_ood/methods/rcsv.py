@@ -47,7 +47,7 @@ class SpuriousVariation(Method):
         super().__init__(configs, task)
         self.register_member_buffer("average", torch.zeros(*task.pack, tracked))
         self.register_buffer("seen", torch.zeros(tracked, dtype=torch.bool))
-        counts = torch.from_numpy(task.labels.class_counts()).double()
+        counts = torch.from_numpy(task.labels.class_counts(weighted=True)).double()
         weights = counts.sign() if self.config.class_weights == "uniform" else counts
         self.register_buffer("class_shares", weights / weights.sum())
 

@@ -89,7 +89,7 @@ class Loop:
         self.dataset = self.dataset.with_cache(self.training.cache_gb)
         self.feed = self.context.feed(self.dataset)
         self.validation = self.dataset.labels("validation")
-        self.train_groups = self.dataset.labels("train").group_counts()
+        self.train_groups = self.dataset.labels("train").group_counts(weighted=True)
         if rule.inferred:  # Such a search is not even to log a metric that reads an attribute.
             self.validation = self.validation.keeping(())
 
