@@ -69,6 +69,8 @@ MEANINGS = {
     "search.trials": "The number of trials in each study.",
     "search.select": "The [selection rule](methods.md#choosing-a-model). If unset, the first rule "
     "that the validation rows support.",
+    "search.limit": "The largest [gaps between attributes](fairness.md#a-limit-on-the-gap) that a "
+    "winner may have on validation, as `{equalized_odds: 0.03}`.",
     "search.seeds": "The number of fresh seeds on which each winner is trained again.",
     "search.average": "Try the [average of this many best trials]"
     "(methods.md#better-winners-from-the-same-trials) as the winner.",

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ray_ood.auditing import truth
+from ray_ood.auditing.gates import Gates
 from ray_ood.auditing.model import ModelColumns, Outputs, ScoreColumns
 from ray_ood.auditing.predictions import Classes, check_unlabelled
 from ray_ood.data.dataset import Dataset
@@ -23,7 +24,8 @@ from ray_ood.io.events import note
 from ray_ood.io.storage import Folder
 from ray_ood.reporting.terminal.metrics import print_audit
 from ray_ood.tables import Coding, Table, TableSource, open_table
-from ray_ood.tables.values import class_names
+from ray_ood.tables.derived import check_variation, possible_columns, with_derived
+from ray_ood.tables.values import class_names, read_weights
 
 
 def audit(
@@ -35,8 +37,12 @@ def audit(
     score: str | Sequence[str] | None = None,
     positive: str | float | None = None,
     threshold: float | None = None,
+    weight: str | None = None,
     train: TableSource | None = None,
     min_worst_group: float | None = None,
+    max_equalized_odds: float | None = None,
+    max_equal_opportunity: float | None = None,
+    max_demographic_parity: float | None = None,
     skip_unlabelled: bool = False,
     json: bool = False,
     unknown: str | float | Sequence[str | float] | None = None,
@@ -59,7 +65,8 @@ def audit(
     prediction : str, optional
         The column of predicted classes. The default is the column named `prediction`.
     attribute : str or list of str, optional
-        The columns that define the groups. Without any, each class is a group.
+        The columns that define the groups. Without any, each class is a group. As in `prepare`,
+        "age:25,45,65" bins a number.
     score : str or list of str, optional
         The column of one class's scores, or one column for each class. The default is the
         `probability_CLASS` columns that `predict` writes.
@@ -68,14 +75,18 @@ def audit(
     threshold : float, optional
         Predict the positive class where the score reaches this value. Use it in place of
         `prediction`.
+    weight : str, optional
+        The column that says how much each row counts.
     train : path or table, optional
         The training rows, or a prepared dataset. The sizes of its groups are the weights of the
         metric `train_weighted`.
     min_worst_group : float, optional
         The accuracy that the worst group must reach, as 0.8 or 80. The result's `passed` says
         whether it does.
+    max_equalized_odds, max_equal_opportunity, max_demographic_parity : float, optional
+        The largest gap between attributes that may pass, as 0.05 or 5.
     skip_unlabelled : bool, default False
-        Apply `min_worst_group` even if most rows have no label.
+        Apply those bounds even if most rows have no label.
     json : bool, default False
         Print the metrics as JSON instead of tables.
     unknown, exact, ignore_case, columns, sheet, decimal : optional
@@ -100,7 +111,12 @@ def audit(
     >>> metrics["accuracy"], metrics["worst_group"], metrics["passed"]
     (0.875, 0.5, False)
     """
-    required = _required_accuracy(min_worst_group)
+    gaps = {
+        "equalized_odds": max_equalized_odds,
+        "equal_opportunity": max_equal_opportunity,
+        "demographic_parity": max_demographic_parity,
+    }
+    gates = Gates.asked(min_worst_group, gaps)
     attributes, scored = _listed(attribute), _listed(score)
     if threshold is not None and (prediction or not math.isfinite(threshold)):
         raise UserError(
@@ -109,34 +125,49 @@ def audit(
         )
     if train is not None and not attributes:
         raise UserError("--train weights the groups, so it needs an --attribute. Name one.")
-    expected = [label, *attributes, *scored, *_listed(prediction)]
+    expected = [label, *possible_columns(attributes), *scored, *_listed(prediction)]
     table = _opened(
         open_table(source, expect=expected, columns=columns, sheet=sheet, decimal=decimal)
     )
-    label, attributes = table.find(label), _found(table, attributes)
+    label, weights = table.find(label), _found(table, weight)
+    attributes, derived = truth.find_attributes(table, attributes)
     coding = Coding(_listed(unknown), _found(table, exact), _found(table, ignore_case))
     model = ModelColumns.find(table, prediction, _found(table, scored), threshold)
-    if label in [*attributes, *model.scores, model.prediction]:
+    if label in [
+        *truth.source_columns(attributes, derived),
+        *weights,
+        *model.scores,
+        model.prediction,
+    ]:
         raise UserError(
-            f"{label} is the label, so it cannot also be an attribute, a score or the prediction. "
-            "Name another column."
+            f"{label} is the label, so it cannot also be an attribute, the weight, a score or the "
+            "prediction. Name another column."
         )
 
-    others = list(dict.fromkeys([label, *attributes, *_listed(model.prediction)]))
+    others = truth.source_columns(
+        [label, *attributes, *weights, *_listed(model.prediction)], derived
+    )
     with ScoreColumns(table, model.scores, others) as stored:
+        stored.cells = with_derived(stored.cells, derived, coding.unknown)
+        check_variation(stored.cells, derived)
         rows = truth.labelled_rows(stored.cells, label, coding)
+        unlabelled = len(stored.cells) - len(rows)
         if model.prediction:
             check_unlabelled(stored.cells, label, model.prediction, coding)
-        if required is not None and not skip_unlabelled:
-            truth.check_coverage(stored.cells, rows, label, attributes, coding)
+        if gates.flags and not skip_unlabelled:
+            truth.check_coverage(stored.cells, rows, label, attributes, coding, gates.flags[0])
+        counted = None
+        if weights:
+            counted = read_weights(stored.cells.take(rows), weights[0])
+            rows, counted = rows[counted > 0], counted[counted > 0]
         cells = stored.cells.take(rows)
         coded = truth.read_classes(cells, label, coding)
         labels = truth.read_labels(cells, label, coded, attributes, coding)
         classes = Classes(label, coded.vocabulary, class_names(table.schema.field(label)) or ())
         outputs = model.read(
-            stored, rows, classes, labels.label, coding, positive, required is not None
+            stored, rows, classes, labels.label, coding, positive, bool(gates.flags)
         )
-        labels = replace(labels, classes=outputs.classes)
+        labels = replace(labels, classes=outputs.classes, weight=counted)
         shares = None
         if train is not None:
             # A file without a header may be laid out as the audited one, less the model's columns.
@@ -144,11 +175,9 @@ def audit(
             headers = [raw, table.columns]
             trained = _training_labels(train, label, attributes, coding, headers, decimal)
             shares = truth.train_groups(trained, labels)
-        metrics = with_intervals(_metrics(outputs, labels, shares), len(labels))
+        metrics = with_intervals(_metrics(outputs, labels, shares), labels)
 
-    metrics["unlabelled"] = len(stored.cells) - len(rows)
-    if required is not None:
-        metrics |= {"min_worst_group": required, "passed": metrics["worst"]["accuracy"] >= required}
+    metrics |= {"unlabelled": unlabelled} | gates.judge(metrics)
     for subject in without_rows(labels):
         note(f"{subject} no rows, so the audit cannot measure the model there.")
     if json:
@@ -178,7 +207,8 @@ def _training_labels(
 ) -> Labels:
     if isinstance(train, str | os.PathLike) and Folder.at(train).has(MANIFEST):
         return Dataset.open(Folder.at(train)).labels("train")
-    table = open_table(train, expect=[label, *attributes], usual_columns=headers, decimal=decimal)
+    expected = [label, *possible_columns(attributes)]
+    table = open_table(train, expect=expected, usual_columns=headers, decimal=decimal)
     return truth.training_labels(_opened(table), label, attributes, coding)
 
 
@@ -195,9 +225,3 @@ def _found(table: Table, columns: str | Sequence[str] | None) -> list[str]:
 def _opened(table: Table) -> Table:
     note(*table.notes)
     return table
-
-
-def _required_accuracy(asked: float | None) -> float | None:
-    if asked is not None and not 0 <= asked <= 100:
-        raise UserError(f"--min-worst-group cannot be {asked:g}. Write 0.8, or 80, for 80%.")
-    return asked if asked is None or asked <= 1 else round(asked / 100, 12)

@@ -1,7 +1,7 @@
 """The true labels of audited rows, their groups, and the groups' shares in training."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +21,7 @@ from ray_ood.tables import (
     read_label,
     unlabelled,
 )
+from ray_ood.tables.derived import Derived, with_derived
 
 # The group of the rows that have no attribute.
 UNKNOWN = "unknown"
@@ -39,6 +40,19 @@ def has_fractions(names: Sequence[str]) -> bool:
     return any(_FRACTION.fullmatch(name) for name in names)
 
 
+def find_attributes(table: Table, names: Sequence[str]) -> tuple[list[str], list[Derived]]:
+    """The attributes as the table spells them, and those of them that are derived from a column."""
+    derived = [Derived.parse(table, name) for name in names]
+    found = (d.name if d else table.find(name) for name, d in zip(names, derived, strict=True))
+    return list(dict.fromkeys(found)), list(dict.fromkeys(filter(None, derived)))
+
+
+def source_columns(names: Iterable[str], derived: Sequence[Derived]) -> list[str]:
+    """The table's own columns from which these are read."""
+    sources = {each.name: each.column for each in derived}
+    return list(dict.fromkeys(sources.get(name, name) for name in names))
+
+
 def labelled_rows(cells: Cells, label: str, coding: Coding) -> np.ndarray:
     """The places of the rows that have a label. The others are counted."""
     missing = unlabelled(cells, label, coding)
@@ -53,7 +67,7 @@ def labelled_rows(cells: Cells, label: str, coding: Coding) -> np.ndarray:
 
 
 def check_coverage(
-    cells: Cells, rows: np.ndarray, label: str, attributes: Sequence[str], coding: Coding
+    cells: Cells, rows: np.ndarray, label: str, attributes: Sequence[str], coding: Coding, gate: str
 ) -> None:
     """Refuse a gate where most rows of the file, or of an attribute, are not among `rows`."""
     if len(cells) - len(rows) < _FEWEST_MISSED:
@@ -67,7 +81,7 @@ def check_coverage(
     for which, size, kept in parts:
         if size - kept > kept and size - kept >= _FEWEST_MISSED:
             raise UserError(
-                f"Of the {size:,} {which}, {size - kept:,} have no {label}, so --min-worst-group "
+                f"Of the {size:,} {which}, {size - kept:,} have no {label}, so {gate} "
                 "cannot check them. Pass --skip-unlabelled to judge the other rows alone."
             )
 
@@ -133,8 +147,11 @@ def read_labels(
 
 def training_labels(table: Table, label: str, attributes: Sequence[str], coding: Coding) -> Labels:
     """The labels of a training table, whose columns may be spelt otherwise."""
-    spelling: Mapping[str, str] = {table.find(name): name for name in [label, *attributes]}
-    cells = table.read(list(spelling))
+    found, derived = find_attributes(table, attributes)
+    spelling = dict(zip([table.find(label), *found], [label, *attributes], strict=True))
+    cells = table.read(source_columns(spelling, derived))
+    cells = with_derived(cells, derived, coding.unknown)
+    cells = replace(cells, data=cells.data.select(list(spelling)))
     schema = pa.schema([field.with_name(spelling[field.name]) for field in cells.data.schema])
     cells = replace(cells, data=pa.table(cells.data.columns, schema=schema))
     cells = cells.take(labelled_rows(cells, label, coding))

@@ -237,6 +237,11 @@ def predict(
     ray_ood.predict(**given(locals()))
 
 
+def _gate(rates: str) -> Any:
+    meaning = f"Exit with status 1 if two attributes' {rates} differ by more than this."
+    return option("X", f"{meaning} 0.05 and 5 both mean 5 points.", "no maximum")
+
+
 def audit(
     source: Annotated[
         str, typer.Argument(help="A table of true labels and a model's predictions.")
@@ -246,7 +251,11 @@ def audit(
         One, option("COL", "The column of predicted labels.", "`prediction`")
     ] = None,
     attribute: Annotated[
-        Many, _columns("A column that splits each class into groups.", "one group per class")
+        Many,
+        _columns(
+            "A column that splits each class into groups. 'age:25,45,65' bins a number.",
+            "one group per class",
+        ),
     ] = None,
     score: Annotated[
         Many,
@@ -272,6 +281,7 @@ def audit(
             "0.5 for probabilities, if there is no column of predictions",
         ),
     ] = None,
+    weight: Annotated[One, option("COL", "How much each row counts in the metrics.")] = None,
     train: Annotated[
         One,
         option(
@@ -289,9 +299,12 @@ def audit(
             "no minimum",
         ),
     ] = None,
+    max_equalized_odds: Annotated[float | None, _gate("true or false positive rates")] = None,
+    max_equal_opportunity: Annotated[float | None, _gate("true positive rates")] = None,
+    max_demographic_parity: Annotated[float | None, _gate("shares predicted positive")] = None,
     skip_unlabelled: Annotated[
         bool,
-        switch("--skip-unlabelled", "Apply --min-worst-group even if most rows have no label."),
+        switch("--skip-unlabelled", "Apply those bounds even if most rows have no label."),
     ] = False,
     json: Annotated[bool, switch("--json", "Print the metrics as JSON.")] = False,
     unknown: Unknown = None,

@@ -12,6 +12,8 @@ OWN_MODELS = (*HEADS, "cnn")
 Precision = Literal["auto", "float32", "float64", "bfloat16"]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Share = Annotated[float, Field(gt=0, le=1)]
+Gap = Literal["equalized_odds", "equal_opportunity", "demographic_parity"]
+ThresholdMetric = Literal["worst_group", "group_mean", "worst_class", "class_mean", "accuracy"]
 CUTS = ("threshold", "sensitivity", "specificity")
 
 
@@ -67,6 +69,7 @@ class TrainingSettings(Settings):
 class SearchSettings(Settings):
     trials: PositiveInt = 32
     select: str | None = None
+    limit: dict[Gap, Annotated[float, Field(ge=0, le=1)]] | None = None
     seeds: int = setting(3, ge=0)
     average: PositiveInt = 1
     seed: Seed = 0
@@ -78,9 +81,7 @@ class SearchSettings(Settings):
 class DecisionSettings(Settings):
     positive: bool | int | float | str | None = None
     calibrate: bool = True
-    threshold: (
-        Share | Literal["worst_group", "group_mean", "worst_class", "class_mean", "accuracy"] | None
-    ) = None
+    threshold: Share | ThresholdMetric | Literal["per_attribute"] | None = None
     sensitivity: Share | None = None
     specificity: Share | None = None
 
@@ -89,6 +90,11 @@ class DecisionSettings(Settings):
         if sum(getattr(self, name) is not None for name in CUTS) > 1:
             raise ValueError("give one of threshold, sensitivity and specificity")
         return self
+
+    @property
+    def reads_attribute(self) -> bool:
+        """Whether the threshold is fitted with the validation rows' attributes."""
+        return self.threshold in ("worst_group", "group_mean", "per_attribute")
 
     @property
     def cut(self) -> str | None:

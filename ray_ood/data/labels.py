@@ -46,11 +46,19 @@ class Labels:
             return np.full(len(self), -1)
         return np.where(self.attribute < 0, -1, self.label * len(self.attributes) + self.attribute)
 
-    def group_counts(self) -> np.ndarray:
+    def weights(self) -> np.ndarray:
+        """Each row's weight, on a scale where the mean row counts 1."""
+        return np.ones(len(self)) if self.weight is None else self.weight / self.weight.mean()
+
+    def take(self, rows: np.ndarray) -> "Labels":
+        arrays = {name: v[rows] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return replace(self, **arrays)
+
+    def group_counts(self, weighted: bool = False) -> np.ndarray:
         """Rows in each group, as classes by attributes."""
         shape = (len(self.classes), len(self.attributes))
-        group = self.group
-        return np.bincount(group[group >= 0], minlength=shape[0] * shape[1]).reshape(shape)
+        counts = np.bincount(self.group + 1, self._counted(weighted), 1 + shape[0] * shape[1])
+        return counts[1:].reshape(shape)
 
     def identity_groups(self) -> np.ndarray:
         """[classes, identities, rows]: the members of each (label, identity), which overlap."""
@@ -59,8 +67,11 @@ class Labels:
         members: np.ndarray = of_class[:, None] & self.identity.T
         return members
 
-    def class_counts(self) -> np.ndarray:
-        return np.bincount(self.label, minlength=len(self.classes))
+    def class_counts(self, weighted: bool = False) -> np.ndarray:
+        return np.bincount(self.label, self._counted(weighted), len(self.classes))
+
+    def _counted(self, weighted: bool) -> np.ndarray | None:
+        return self.weights() if weighted and self.weight is not None else None
 
     def keeping(self, needs: Collection[str]) -> "Labels":
         """These labels without the attribute and environment, unless `needs` names them.

@@ -12,7 +12,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from ray_ood.evaluation.metrics import Metrics
+from ray_ood.data.labels import Labels
+from ray_ood.evaluation.metrics import Metrics, rows_by_code
 
 Z = NormalDist().inv_cdf(0.975)
 
@@ -32,14 +33,22 @@ def wilson(accuracy: float, rows: float, z: float = Z) -> list[float]:
     return [max(0.0, min(low, accuracy)), min(1.0, max(high, accuracy))]
 
 
-def with_intervals(metrics: Metrics, rows: int) -> Metrics:
+def _kish(weight: np.ndarray) -> float:
+    """Kish's effective number of rows."""
+    return float(weight.sum() ** 2 / np.square(weight).sum())
+
+
+def with_intervals(metrics: Metrics, labels: Labels) -> Metrics:
     """Adds a 95% interval to the accuracy and to each group, and the worst group by name."""
+    weight = labels.weights()
+    members = rows_by_code(labels.label if labels.attribute is None else labels.group).values()
     groups = [
-        group | {"interval": wilson(group["accuracy"], group["n"])} for group in metrics["groups"]
+        group | {"interval": wilson(group["accuracy"], _kish(weight[rows]))}
+        for group, rows in zip(metrics["groups"], members, strict=True)
     ]
     return metrics | {
-        "n": rows,
-        "accuracy_interval": wilson(metrics["accuracy"], rows),
+        "n": len(labels),
+        "accuracy_interval": wilson(metrics["accuracy"], _kish(weight)),
         "groups": groups,
         "worst": min(groups, key=lambda group: group["accuracy"]),
     }
@@ -66,11 +75,17 @@ class Hits:
     correct: np.ndarray
     groups: Sequence[np.ndarray]
     entity: np.ndarray
+    weight: np.ndarray | None = None
+
+    def _weight(self, rows: np.ndarray) -> np.ndarray | None:
+        return None if self.weight is None else self.weight[rows]
 
     @cached_property
     def accuracies(self) -> np.ndarray:
         """[seeds, groups]."""
-        return np.stack([self.correct[:, rows].mean(1) for rows in self.groups], 1)
+        return np.stack(
+            [np.average(self.correct[:, r], 1, self._weight(r)) for r in self.groups], 1
+        )
 
     @property
     def worst(self) -> float:
@@ -81,7 +96,11 @@ class Hits:
         rows = self.groups[group]
         hits = self.correct[:, rows].mean(0) if seed is None else self.correct[seed, rows]
         entities, places = np.unique(self.entity[rows], return_inverse=True)
-        parts = np.bincount(places, (hits - hits.mean()) / len(rows))
+        weight = self._weight(rows)
+        errors = hits - np.average(hits, weights=weight)
+        parts = np.bincount(
+            places, errors / len(rows) if weight is None else errors * weight / weight.sum()
+        )
         return entities, parts * math.sqrt(len(parts) / max(1, len(parts) - 1))
 
     def effective_rows(self, group: int) -> float:
@@ -93,6 +112,12 @@ class Hits:
         return float(
             min(mean * (1 - mean) / variance, self.correct.shape[0] * len(self.groups[group]))
         )
+
+    def independent_rows(self) -> np.ndarray:
+        """`effective_rows` of every group, for a single model."""
+        if self.weight is None and len(np.unique(self.entity)) == len(self.entity):
+            return np.array([len(rows) for rows in self.groups])
+        return np.array([self.effective_rows(group) for group in range(len(self.groups))])
 
     def seed_margin(self) -> float:
         """Student's t margin for the seeds' spread, minus the part that the rows' margin covers."""

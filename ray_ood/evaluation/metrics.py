@@ -32,27 +32,34 @@ def expected_minimum(accuracies: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Cells:
-    """The non-empty cells of a partition of rows: their codes, sizes and mean of some value."""
+    """The non-empty cells of a partition of rows: their codes, sizes and mean of some value.
+
+    `totals` are the sums of the rows' weights, or the sizes where rows have none.
+    """
 
     codes: np.ndarray
     sizes: np.ndarray
     means: np.ndarray
+    totals: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray, cell: np.ndarray) -> "Cells":
+    def of(cls, values: np.ndarray, cell: np.ndarray, weight: np.ndarray | None = None) -> "Cells":
         """`values` is [..., rows]. Rows in cell -1 are left out."""
         known = np.flatnonzero(cell >= 0)
         codes, sizes = np.unique(cell[known], return_counts=True)
-        ordered = values[..., known[np.argsort(cell[known], kind="stable")]]
-        sums = np.add.reduceat(ordered, np.cumsum(sizes) - sizes, axis=-1, dtype=np.float64)
-        return cls(codes, sizes, sums / sizes)
+        order, starts = known[np.argsort(cell[known], kind="stable")], np.cumsum(sizes) - sizes
+        ordered, totals = values[..., order], sizes
+        if weight is not None:
+            ordered, totals = ordered * weight[order], np.add.reduceat(weight[order], starts)
+        sums = np.add.reduceat(ordered, starts, axis=-1, dtype=np.float64)
+        return cls(codes, sizes, sums / totals, totals)
 
     @classmethod
     def overlapping(cls, values: np.ndarray, members: np.ndarray) -> "Cells":
         """`members` is [cells, rows]: a row may count in several cells, or in none."""
         codes = np.flatnonzero(members.any(-1))
         sizes = members[codes].sum(-1)
-        return cls(codes, sizes, values @ members[codes].T.astype(np.float64) / sizes)
+        return cls(codes, sizes, values @ members[codes].T.astype(np.float64) / sizes, sizes)
 
 
 def _losses_and_predictions(logits: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -69,8 +76,8 @@ def _losses_and_predictions(logits: np.ndarray, label: np.ndarray) -> tuple[np.n
 
 def conditional_spurious_variation(losses: np.ndarray, labels: Labels) -> np.ndarray:
     """Yi et al., eq. 7: the sum over classes of p_k (max_z L[k,z] - min_z L[k,z])."""
-    groups = Cells.of(losses, labels.group)
-    shares = labels.class_counts() / len(labels)
+    groups = Cells.of(losses, labels.group, labels.weight)
+    shares = labels.class_counts(weighted=True) / len(labels)
     classes = groups.codes // len(labels.attributes)
     return np.asarray(
         sum(shares[k] * np.ptp(groups.means[..., classes == k], axis=-1) for k in set(classes))
@@ -92,7 +99,7 @@ class Scores:
         prediction: np.ndarray | None = None,
         losses: np.ndarray | None = None,
     ) -> None:
-        self.labels = labels
+        self.labels, weight = labels, labels.weight
         with np.errstate(invalid="ignore", over="ignore"):
             if logits is not None:
                 losses, largest = _losses_and_predictions(logits, labels.label)
@@ -100,21 +107,22 @@ class Scores:
             assert prediction is not None
             self.prediction = prediction
             correct = prediction == labels.label
-            self.classes = Cells.of(correct, labels.label)
+            self.classes = Cells.of(correct, labels.label, weight)
             self.summary: dict[str, np.ndarray] = {
-                "accuracy": correct.mean(-1),
+                "accuracy": np.average(correct, -1, weight),
                 "worst_class": self.classes.means.min(-1),
                 "class_mean": self.classes.means.mean(-1),
             }
             if losses is not None:
-                self.summary["loss"] = losses.mean(-1, dtype=np.float64)
+                counted = losses if weight is None else losses * labels.weights()
+                self.summary["loss"] = counted.mean(-1, dtype=np.float64)
             self.groups = self.environments = self.identity_groups = self.inferred = None
             if labels.inferred is not None:
-                self.inferred = Cells.of(correct, labels.inferred)
+                self.inferred = Cells.of(correct, labels.inferred, weight)
                 self.summary["inferred_groups"] = self.inferred.means.min(-1)
                 self.summary["inferred_group_mean"] = self.inferred.means.mean(-1)
             if labels.attribute is not None:
-                self.groups = Cells.of(correct, labels.group)
+                self.groups = Cells.of(correct, labels.group, weight)
                 self.summary["worst_group"] = self.groups.means.min(-1)
                 self.summary["group_mean"] = self.groups.means.mean(-1)
                 if losses is not None:
@@ -124,7 +132,7 @@ class Scores:
                     if weights.any():
                         self.summary["train_weighted"] = self.groups.means @ weights / weights.sum()
             if labels.environment is not None:
-                self.environments = Cells.of(correct, labels.environment)
+                self.environments = Cells.of(correct, labels.environment, weight)
                 self.summary["worst_environment"] = self.environments.means.min(-1)
                 self.summary["environment_mean"] = self.environments.means.mean(-1)
             if labels.identity is not None and labels.identity.any():
@@ -193,13 +201,20 @@ def _mean(values: Sequence[Any]) -> Any:
     return float(np.mean(values)) if isinstance(first, float) else first
 
 
-def auroc(score: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
+def auroc(
+    score: np.ndarray, is_positive: np.ndarray, weight: np.ndarray | None = None
+) -> np.ndarray:
     """P(a positive outscores a negative), ties counting half. `score` is [..., rows].
 
     This is scikit-learn's `roc_auc_score` for a whole pack of trials, as a search needs it at
     every evaluation.
     """
     flat = score.reshape(-1, score.shape[-1])
+    if weight is not None:
+        from sklearn.metrics import roc_auc_score
+
+        areas = [roc_auc_score(is_positive, np.nan_to_num(s), sample_weight=weight) for s in flat]
+        return np.reshape(areas, score.shape[:-1])
     # Sorted keys make the searches run through memory in order.
     positives, negatives = np.sort(flat[:, is_positive]), np.sort(flat[:, ~is_positive])
     doubled = [
@@ -210,24 +225,24 @@ def auroc(score: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
     return np.asarray(np.reshape(doubled, score.shape[:-1]) / (2 * pairs))
 
 
-def rows_by_attribute(labels: Labels) -> dict[int, np.ndarray]:
-    """The rows of each attribute that has any."""
-    if labels.attribute is None:
+def rows_by_code(cell: np.ndarray | None) -> dict[int, np.ndarray]:
+    """The rows of each attribute, or other cell, that has any. Rows in cell -1 are left out."""
+    if cell is None:
         return {}
-    order = np.argsort(labels.attribute, kind="stable")
-    codes, starts = np.unique(labels.attribute[order], return_index=True)
+    order = np.argsort(cell, kind="stable")
+    codes, starts = np.unique(cell[order], return_index=True)
     parts = zip(codes.tolist(), np.split(order, starts[1:]), strict=True)
     return {code: rows for code, rows in parts if code >= 0}
 
 
-def _mean_auroc(scores: np.ndarray, label: np.ndarray) -> np.ndarray | None:
+def _mean_auroc(scores: np.ndarray, labels: Labels) -> np.ndarray | None:
     """Each class against the rest, averaged. None where the rows are all of one class."""
-    present = np.unique(label)
+    label, weight, present = labels.label, labels.weight, np.unique(labels.label)
     if len(present) < 2:
         return None
     if len(scores) == 1:
-        return auroc(scores[0], label == 1)
-    return np.asarray(np.mean([auroc(scores[k], label == k) for k in present], axis=0))
+        return auroc(scores[0], label == 1, weight)
+    return np.asarray(np.mean([auroc(scores[k], label == k, weight) for k in present], axis=0))
 
 
 def auroc_summary(logits: np.ndarray, labels: Labels) -> dict[str, np.ndarray]:
@@ -240,12 +255,12 @@ def auroc_summary(logits: np.ndarray, labels: Labels) -> dict[str, np.ndarray]:
             shifted = by_class.astype(np.float64) - by_class.max(0)
             scores = shifted - np.log(np.exp(shifted).sum(0))
     parts = [
-        _mean_auroc(scores[..., rows], labels.label[rows])
-        for rows in rows_by_attribute(labels).values()
+        _mean_auroc(scores[..., rows], labels.take(rows))
+        for rows in rows_by_code(labels.attribute).values()
     ]
     defined = [part for part in parts if part is not None]
     summary = {
-        "auroc": _mean_auroc(scores, labels.label),
+        "auroc": _mean_auroc(scores, labels),
         "worst_auroc": np.min(defined, axis=0) if defined else None,
     }
     return {name: value for name, value in summary.items() if value is not None}

@@ -8,7 +8,8 @@ import numpy as np
 from ray_ood.data.labels import Labels
 from ray_ood.errors import unknown
 from ray_ood.evaluation.calibration import calibration_error
-from ray_ood.evaluation.metrics import Metrics, auroc, rows_by_attribute
+from ray_ood.evaluation.fairness import fairness, selected
+from ray_ood.evaluation.metrics import Metrics, auroc, rows_by_code
 from ray_ood.tables import Vocabulary, affirms
 
 
@@ -43,7 +44,8 @@ class Detection:
     """Measures the class `positive` against the rest. If it is None, averages over the classes.
 
     `scores` is [rows, classes], or a function that gives one class's column at a time. The metrics
-    of calibration are given only where the scores are probabilities.
+    of calibration are given only where the scores are probabilities. `entity` has a code for each
+    row, and widens the intervals of the fairness metrics.
     """
 
     labels: Labels
@@ -51,12 +53,13 @@ class Detection:
     positive: int | None
     scores: np.ndarray | Callable[[int], np.ndarray] | None = None
     are_probabilities: bool = True
+    entity: np.ndarray | None = None
 
     def metrics(self) -> Metrics:
-        labels, by_attribute = self.labels, rows_by_attribute(self.labels)
+        labels, by_attribute = self.labels, rows_by_code(self.labels.attribute)
         parts = [np.arange(len(labels)), *by_attribute.values()]
         columns = zip(self._against_the_rest(parts), self._calibration(parts), strict=True)
-        overall, *each = (ranking | calibration for ranking, calibration in columns)
+        overall, *each = (_with_error_rates(ranking) | fit for ranking, fit in columns)
         attributes = [
             {"attribute": labels.attributes[code], "n": len(rows), **metrics}
             for (code, rows), metrics in zip(by_attribute.items(), each, strict=True)
@@ -64,6 +67,7 @@ class Detection:
         areas = [entry["auroc"] for entry in attributes if entry["auroc"] is not None]
         return {
             "positive": None if self.positive is None else labels.classes[self.positive],
+            **fairness(self.prediction, labels, self.positive, self.entity),
             **overall,
             "worst_auroc": min(areas, default=None),
             "attributes": attributes,
@@ -73,29 +77,35 @@ class Detection:
         assert self.scores is not None
         return self.scores(code) if callable(self.scores) else self.scores[:, code]
 
+    def _average(self, values: np.ndarray, rows: np.ndarray) -> float:
+        weight = self.labels.weight
+        return float(np.average(values[rows], weights=None if weight is None else weight[rows]))
+
     def _against_the_rest(self, parts: Sequence[np.ndarray]) -> list[Metrics]:
         """The metrics of each part of the rows. Each class's scores are fetched once."""
-        label, prediction = self.labels.label, self.prediction
-        names = ("sensitivity", "specificity", "positive_share", "auroc", "average_precision")
+        label, weight = self.labels.label, self.labels.weight
+        names = ["sensitivity", "specificity", "positive_share", "selection_rate"]
+        names += ["auroc", "average_precision"]
         found: list[dict[str, list[float]]] = [{name: [] for name in names} for _ in parts]
         for k in np.unique(label).tolist() if self.positive is None else [self.positive]:
             score = None if self.scores is None else self._column(k)
-            is_k, says_k = label == k, prediction == k
-            # With two classes, a prediction that is neither counts as wrong, as in the accuracy.
-            rejects = prediction == label if len(self.labels.classes) == 2 else ~says_k
+            is_k, says_k = label == k, selected(self.prediction, self.labels, k)
+            rejects = ~says_k
             for rows, values in zip(parts, found, strict=True):
                 own = is_k[rows]
                 if self.positive is not None:
-                    values["positive_share"].append(own.mean())
+                    values["positive_share"].append(self._average(is_k, rows))
+                    values["selection_rate"].append(self._average(says_k, rows))
                 elif not own.any():
                     continue
                 if own.any():
-                    values["sensitivity"].append(says_k[rows[own]].mean())
+                    values["sensitivity"].append(self._average(says_k, rows[own]))
                 if not own.all():
-                    values["specificity"].append(rejects[rows[~own]].mean())
+                    values["specificity"].append(self._average(rejects, rows[~own]))
                 if score is not None and own.any() and not own.all():
-                    values["auroc"].append(float(auroc(score[rows], own)))
-                    values["average_precision"].append(_average_precision(score[rows], own))
+                    ranked = score[rows], own, None if weight is None else weight[rows]
+                    values["auroc"].append(float(auroc(*ranked)))
+                    values["average_precision"].append(_average_precision(*ranked))
         return [{name: _mean(values[name]) for name in names} for values in found]
 
     def _calibration(self, parts: Sequence[np.ndarray]) -> list[Metrics]:
@@ -103,19 +113,19 @@ class Detection:
             return [dict.fromkeys(["mean_probability", "calibration_error", "brier"])] * len(parts)
         if self.positive is None:
             probability, happened, squared_error = self._likeliest()
-            briers = [float(squared_error[rows].mean()) for rows in parts]
         else:
-            from sklearn.metrics import brier_score_loss
-
             probability, happened = self._column(self.positive), self.labels.label == self.positive
-            briers = [brier_score_loss(happened[r], probability[r], pos_label=True) for r in parts]
+            squared_error = np.square(probability - happened)
+        weight = self.labels.weights()
         return [
             {
-                "mean_probability": None if self.positive is None else float(probability[r].mean()),
-                "calibration_error": calibration_error(probability[r], happened[r]),
-                "brier": brier,
+                "mean_probability": None
+                if self.positive is None
+                else self._average(probability, r),
+                "calibration_error": calibration_error(probability[r], happened[r], weight[r]),
+                "brier": self._average(squared_error, r),
             }
-            for r, brier in zip(parts, briers, strict=True)
+            for r in parts
         ]
 
     def _likeliest(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -134,11 +144,21 @@ class Detection:
         return top, is_right, squared_error
 
 
-def _average_precision(score: np.ndarray, is_positive: np.ndarray) -> float:
+def _with_error_rates(metrics: Metrics) -> Metrics:
+    rates = {"false_positive_rate": "specificity", "false_negative_rate": "sensitivity"}
+    return metrics | {
+        name: None if metrics[other] is None else 1 - metrics[other]
+        for name, other in rates.items()
+    }
+
+
+def _average_precision(
+    score: np.ndarray, is_positive: np.ndarray, weight: np.ndarray | None
+) -> float:
     # The import takes a second, and an audit without scores never needs it.
     from sklearn.metrics import average_precision_score
 
-    return float(average_precision_score(is_positive, score))
+    return float(average_precision_score(is_positive, score, sample_weight=weight))
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -1,10 +1,13 @@
 """Selection rules. A rule picks the step within a trial, and the trial within a study."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from ray_ood.data.labels import Labels
+from ray_ood.evaluation.fairness import excess, gap_summary
 from ray_ood.evaluation.metrics import Scores, auroc_summary
 
 
@@ -21,6 +24,17 @@ class Rule:
     # Whether it judges by inferred groups, and whether it allows for their noise.
     inferred: bool = False
     expected: bool = False
+    # The largest gaps between attributes that a model may have, and the class that they are of.
+    limit: Mapping[str, float] = field(default_factory=dict, hash=False)
+    positive: int | None = None
+
+    def rank(self, metrics: Mapping[str, Any]) -> tuple[float, float]:
+        """The score and the tie-break. Over the limit, the score is the excess, below zero."""
+        over = float(excess(metrics, self.limit)) if self.limit else 0.0
+        return -over if over else metrics[self.name], metrics[self.tie_break]
+
+    def is_within_limit(self, metrics: Mapping[str, Any]) -> bool:
+        return not self.limit or not excess(metrics, self.limit)
 
     def metrics(
         self, logits: np.ndarray, labels: Labels, train_groups: np.ndarray | None
@@ -28,6 +42,8 @@ class Rule:
         """The metrics that a search logs at one evaluation."""
         scores = Scores(logits, labels, train_groups)
         summary = scores.summary | scores.expected_worst() if self.expected else scores.summary
+        if self.positive is not None and labels.attribute is not None:
+            summary = summary | gap_summary(scores.prediction, labels, self.positive)
         return summary | auroc_summary(logits, labels) if self.ranks else summary
 
 
@@ -48,3 +64,8 @@ RULES = {
         Rule("expected_inferred_groups", "inferred_groups", inferred=True, expected=True),
     )
 }
+
+
+def rule_of_study(study: Mapping[str, Any]) -> Rule:
+    """The rule, with its limit, that ranks the metrics of a study in `results.json`."""
+    return replace(RULES[study["selection"]], limit=study.get("limit", {}))

@@ -23,7 +23,7 @@ from ray_ood.ingest.split_names import split_of_file
 from ray_ood.ingest.splits import TRAIN, Splits
 from ray_ood.tables import Cells, Coded, Coding, label_key, read_attribute, read_label, unlabelled
 from ray_ood.tables.names import distinct
-from ray_ood.tables.values import class_names
+from ray_ood.tables.values import class_names, read_weights
 
 # Beyond this many spellings, a column is not worth sorting before it is refused.
 _MOST_SPELLINGS = 10 * limits.GROUPS
@@ -105,7 +105,7 @@ def read_targets(
         names,
         attributes.vocabulary.names,
         environments.vocabulary.names,
-        weight=_read_weights(cells, options.weight) if options.weight else None,
+        weight=read_weights(cells, options.weight) if options.weight else None,
     )
     notes = [*classes.notes, *attributes.notes, *environments.notes]
     entities, entity = _read_entities(cells, options, notes)
@@ -127,13 +127,6 @@ def read_targets(
     return Targets(
         labels, done, splits, entities, entity, options.coding, list(dict.fromkeys(notes))
     )
-
-
-def _read_weights(cells: Cells, column: str) -> np.ndarray:
-    weights = cells.numbers(column)
-    if (wrong := ~(weights >= 0)).any():
-        raise cells.refusal(column, wrong, "A weight must be a finite number, and not negative.")
-    return weights
 
 
 def _read_groups(

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,24 @@ import pyarrow.compute as pc
 from ray_ood.config.sections import DecisionSettings
 from ray_ood.data.arrays import entity_codes, from_arrow
 from ray_ood.data.labels import Labels
+from ray_ood.data.manifest import WEIGHT
 from ray_ood.evaluation.anonymity import shareable_names
 from ray_ood.evaluation.intervals import Hits
+from ray_ood.evaluation.selection import rule_of_study
 from ray_ood.evaluation.support import Support
 from ray_ood.io.storage import Folder
-from ray_ood.models.saving import DESCRIPTION, FORMAT, Decision
+from ray_ood.models.decision import Decision
+from ray_ood.models.saving import DESCRIPTION, FORMAT
 from ray_ood.runs.records import LOGITS, TRAIN_LOGITS
 from ray_ood.search.decision import fit_decision
 
 
 def _codes(table: pa.Table, name: str) -> np.ndarray:
     return np.asarray(table[name].fill_null(-1).to_numpy(), np.int64)
+
+
+def _weight(table: pa.Table) -> np.ndarray | None:
+    return np.asarray(table[WEIGHT].to_numpy()) if WEIGHT in table.column_names else None
 
 
 def attribute_support(folder: Folder) -> Support:
@@ -47,7 +55,7 @@ class Scored:
         self.scored = pc.field("split").isin(self.splits)
         self.rows = self.table.filter(self.scored & pc.field("saved"))
         self.saved_seed: int = self.rows["seed"][0].as_py()
-        self.label = _codes(self.rows, "label")
+        self.label, self.attribute = _codes(self.rows, "label"), _codes(self.rows, "attribute")
 
     def groups(self) -> list[np.ndarray]:
         """The places of each cell's rows, in the order in which the winner's metrics list them."""
@@ -63,7 +71,7 @@ class Scored:
             inner = np.where(np.isin(outer, outer[inner >= 0]), inner, 0)
         else:
             outer = self.label
-            inner = _codes(self.rows, "attribute") if self.cell == "group" else 0 * outer
+            inner = self.attribute if self.cell == "group" else 0 * outer
         known = np.flatnonzero(inner >= 0)
         code = (outer * (inner.max() + 1) + inner)[known]
         order = np.argsort(code, kind="stable")
@@ -100,16 +108,25 @@ class Scored:
         attribute = _codes(rows, "attribute")
         names = [str(code) for code in range(attribute.max() + 1)]
         labels = Labels(
-            _codes(rows, "label"), attribute if names else None, None, self.classes, names
+            _codes(rows, "label"),
+            attribute if names else None,
+            None,
+            self.classes,
+            names,
+            weight=_weight(rows),
         )
         positive = self.classes.index(stored["positive"]) if stored.get("positive") else None
         logits = from_arrow(rows["logits"], (len(self.classes),))
-        return fit_decision(asked, positive, logits, labels)
+        return fit_decision(
+            asked, replace(rule_of_study(self.entry), positive=positive), logits, labels
+        )
 
     def hits(self) -> tuple[Hits, str]:
         """Of the fresh seeds, or else the saved model; and a key to the rows and their cells."""
         seeds = [run["seed"] for run in self.entry["seeds"]] or [self.saved_seed]
-        correct = np.stack([self.decision(s).decide(self.logits(s)) == self.label for s in seeds])
+        correct = np.stack(
+            [self.decision(s).decide(self.logits(s), self.attribute) == self.label for s in seeds]
+        )
         entity = np.arange(len(self.rows))
         if "entity" in self.rows.column_names:
             entity = entity_codes(self.rows["entity"].combine_chunks())
@@ -117,4 +134,4 @@ class Scored:
         key = hashlib.sha256("\0".join([self.cell, *self.rows["name"].to_pylist()]).encode())
         for codes in (self.label, entity, np.array([len(rows) for rows in groups]), *groups):
             key.update(codes.tobytes())
-        return Hits(correct, groups, entity), key.hexdigest()
+        return Hits(correct, groups, entity, _weight(self.rows)), key.hexdigest()

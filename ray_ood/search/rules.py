@@ -58,7 +58,7 @@ def with_rule(
 
 def _check_threshold(experiment: Experiment, validation: Labels, dataset: Dataset) -> None:
     threshold, support = experiment.decision.threshold, Support.of(validation, "attribute")
-    if "group" not in str(threshold) or support.is_enough:
+    if not experiment.decision.reads_attribute or support.is_enough:
         return
     if support.is_blind:
         raise UserError(

@@ -12,6 +12,7 @@ from ray_ood.data.features import Encoder
 from ray_ood.data.image_files import ImageColumn
 from ray_ood.data.preprocessing import Preprocessing
 from ray_ood.errors import UserError
+from ray_ood.serving.attributes import AttributeReader
 from ray_ood.serving.network import Network
 from ray_ood.serving.sources import (
     FILES,
@@ -26,7 +27,7 @@ from ray_ood.tables.derived import without_phrases
 from ray_ood.tables.values import class_names
 
 # Some rows; the inputs of those that could be read; and which those are.
-Block = tuple[pa.Table, np.ndarray, np.ndarray]
+Block = tuple[Cells, np.ndarray, np.ndarray]
 
 
 def _typed(classes: list[str]) -> pa.Array:
@@ -79,6 +80,11 @@ class Scoring:
     def images(self) -> ImageReader:
         return ImageReader(self.network.inputs, self.steps)
 
+    @cached_property
+    def attributes(self) -> AttributeReader | None:
+        own = self.network.saved.decision.per_attribute
+        return AttributeReader(self.table, own) if own else None
+
     @property
     def unread(self) -> list[str]:
         """What was wrong with the first few images that could not be read."""
@@ -87,13 +93,14 @@ class Scoring:
     def tables(self) -> Iterator[pa.Table]:
         """The source's rows in order, each with its prediction and probabilities."""
         saved = self.network.saved
-        for data, inputs, read in self.blocks():
+        for cells, inputs, read in self.blocks():
+            data, attribute = cells.data, self.attributes.read(cells) if self.attributes else None
             logits = np.zeros((len(data), len(saved.classes)))
             if read.any():
                 logits[read] = self.network.logits(inputs)
                 if backbone := self.network.backbone:
                     self.cut_texts += backbone.cut_rows(inputs)
-            codes = saved.decision.decide(logits)
+            codes = saved.decision.decide(logits, attribute)
             self.counts += np.bincount(codes[read], minlength=len(self.counts))
             probabilities = saved.decision.probabilities(logits)
             arrays = [
@@ -125,7 +132,7 @@ class Scoring:
 
     def _blocks(self, cells: Cells, columns: list[str]) -> Iterator[Block]:
         kind, size = self.network.inputs.kind, self.network.block_rows
-        phrases, data = self.steps.dropped_phrases, cells.data
+        phrases, whole = self.steps.dropped_phrases, cells
         if phrases:
             own = dict(zip(self.steps.needed, columns, strict=True))
             cells = without_phrases(cells, {own[column]: phrases[column] for column in phrases})
@@ -145,11 +152,12 @@ class Scoring:
                 images = [self.images.pixels(files, row) for row in rows]
                 read = np.array([image is not None for image in images])
                 inputs = np.array([image for image in images if image is not None])
-            yield data.slice(rows[0], len(rows)), inputs, read
+            yield whole if len(rows) == len(whole) else whole.take(rows), inputs, read
 
     def notes(self) -> list[str]:
         """What a user should know about the rows scored so far."""
         notes = [*self.table.notes, *self.encoder.surprises.lines()]
+        notes += self.attributes.notes() if self.attributes else []
         notes += self.images.notes() if self.reads_images else []
         if self.cut_texts and (backbone := self.network.backbone):
             notes.append(backbone.cut_note(self.cut_texts, int(self.counts.sum())))

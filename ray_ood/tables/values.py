@@ -95,6 +95,15 @@ def read_attribute(cells: Cells, columns: Sequence[str], coding: Coding) -> Code
     return Coded(Vocabulary(names), result, [note for coded in each for note in coded.notes])
 
 
+def read_weights(cells: Cells, column: str) -> np.ndarray:
+    weights = cells.numbers(column)
+    if (wrong := ~(weights >= 0)).any():
+        raise cells.refusal(column, wrong, "A weight must be a finite number, and not negative.")
+    if not weights.any():
+        raise UserError(f"Every weight in {column} is 0. Name another column.")
+    return weights
+
+
 def _title(field: pa.Field) -> str:
     return str((field.metadata or {}).get(SOURCE_COLUMN, b"").decode() or field.name)
 

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import ray_ood
 from ray_ood import UserError
 from ray_ood.cli import app
-from ray_ood.models.saving import Decision
+from ray_ood.models.decision import Decision
 
 
 def table(columns, *rows):

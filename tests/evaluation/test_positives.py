@@ -6,16 +6,12 @@ from sklearn.linear_model import LogisticRegression
 
 from ray_ood import UserError
 from ray_ood.data.labels import Labels
-from ray_ood.evaluation.calibration import (
-    best_threshold,
-    calibration_error,
-    fit_calibration,
-    threshold_reaching,
-)
+from ray_ood.evaluation.calibration import calibration_error, fit_calibration
 from ray_ood.evaluation.metrics import Scores
 from ray_ood.evaluation.positives import Detection, positive_class
 from ray_ood.evaluation.selection import RULES
-from ray_ood.models.saving import Decision
+from ray_ood.evaluation.thresholds import best_threshold, threshold_reaching
+from ray_ood.models.decision import Decision
 
 
 def sample(shares, rows=600):
@@ -157,7 +153,8 @@ def test_no_threshold_beats_the_fitted_one(metric, positive):
 
 
 def test_a_threshold_for_a_sensitivity_or_a_specificity():
-    probability, truth = np.arange(1, 9) / 10, np.array([0, 1, 0, 0, 1, 0, 1, 1]) == 1
-    assert threshold_reaching(probability, truth, "sensitivity", 0.75) == pytest.approx(0.45)
-    assert threshold_reaching(probability, truth, "sensitivity", 1) == pytest.approx(0.15)
-    assert threshold_reaching(probability, truth, "specificity", 1) == pytest.approx(0.65)
+    probability, truth = np.arange(1, 9) / 10, np.array([0, 1, 0, 0, 1, 0, 1, 1])
+    rows = probability, Labels(truth, None, None, ["no", "yes"]), 1
+    assert threshold_reaching(*rows, "sensitivity", 0.75) == pytest.approx(0.45)
+    assert threshold_reaching(*rows, "sensitivity", 1) == pytest.approx(0.15)
+    assert threshold_reaching(*rows, "specificity", 1) == pytest.approx(0.65)

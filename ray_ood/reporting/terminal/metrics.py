@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ray_ood.evaluation.fairness import GAP_NAMES
 from ray_ood.reporting.terminal.tables import MOST_GROUPS, new_table, percent, say, show
 
 _TITLES = {
@@ -12,6 +13,11 @@ _TITLES = {
     "sensitivity": "sensi-\ntivity",
     "specificity": "speci-\nficity",
     "calibration_error": "calibration\nerror",
+}
+_RATES = {
+    "selection_rate": "predicted\npositive",
+    "false_positive_rate": "false\npositives",
+    "false_negative_rate": "false\nnegatives",
 }
 # An interval wider than this says little about its group.
 _WIDE = 0.3
@@ -59,6 +65,59 @@ def _range(interval: Sequence[float]) -> str:
     return f"{percent(interval[0])} to {percent(interval[1])}"
 
 
+def print_fairness(title: str, metrics: Mapping[str, Any]) -> None:
+    """One model's error rates by attribute, and the gaps between them."""
+    if not (measured := [gap for gap in GAP_NAMES if metrics.get(gap) is not None]):
+        return
+    largest = sorted(metrics["attributes"], key=lambda row: -row["n"])[:MOST_GROUPS]
+    table = new_table(["attribute"], ["n", *_RATES.values()])
+    for row in (row for row in metrics["attributes"] if row in largest):
+        table.add_row(row["attribute"], f"{row['n']:,}", *(percent(row[key]) for key in _RATES))
+    show(f"{title}; {_subject(metrics)}", table)
+    say(f"Gaps between attributes, in points: {'; '.join(_gap(metrics, g) for g in measured)}.")
+    for kind, rate in (("positives", "true"), ("negatives", "false")):
+        if names := metrics[f"without_{kind}"]:
+            listed = ", ".join(names[:5]) + f" and {len(names) - 5:,} more" * (len(names) > 5)
+            say(f"The gaps in {rate} positive rates leave out {listed}, for lack of {kind}.")
+
+
+def _gap(metrics: Mapping[str, Any], gap: str) -> str:
+    return f"{GAP_NAMES[gap]} {percent(metrics[gap])} ({_range(metrics[f'{gap}_interval'])})"
+
+
+def fairness_remarks(name: str, studies: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """What a reader must know of the limit on the gaps, and of thresholds by attribute."""
+    study, remarks = studies[name], []
+    if limit := study.get("limit"):
+        bounds = " and ".join(f"{100 * most:g} on {GAP_NAMES[g]}" for g, most in limit.items())
+        seen = {split: study["saved"][split] for split in ("validation", "test")}
+        found = [
+            f"on {split}, {' and '.join(_gap(metrics, g) for g in limit)}"
+            for split, metrics in seen.items()
+            if all(metrics[g] is not None for g in limit)
+        ]
+        if study["within_limit"]:
+            remarks.append(f"{name} keeps the limit of {bounds}, in points: {'; '.join(found)}.")
+        else:
+            others = [other for other, entry in studies.items() if entry.get("within_limit")]
+            nearest = f"Warning: no model keeps the limit of {bounds}. The nearest is {name}"
+            lead = f"Warning: {name} exceeds the limit of {bounds}" if others else nearest
+            if seen["validation"]["one_class"]:
+                found = ["it gives every row the same answer"]
+            remarks.append(
+                f"{lead}: {'; '.join(found)}. Raise search.limit or search.trials, or try "
+                "decision.threshold=per_attribute."
+            )
+    decision = study.get("decision") or {}
+    if thresholds := decision.get("thresholds"):
+        shown = [f"{key} {percent(value)}%" for key, value in thresholds.items()][:MOST_GROUPS]
+        remarks.append(
+            f"Each attribute has its own threshold ({'; '.join(shown)}), so `predict` needs "
+            f"{' and '.join(decision['attribute_columns'])} in new rows."
+        )
+    return remarks
+
+
 def _names(group: Mapping[str, Any]) -> list[str]:
     return [name for name in (group["label"], group["attribute"]) if name is not None]
 
@@ -78,6 +137,7 @@ def print_audit(metrics: Mapping[str, Any]) -> None:
         table.add_row(*_names(group), *cells)
     show(title, table)
     print_attributes("Other metrics (%)", metrics)
+    print_fairness("Error rates (%)", metrics)
     others = {
         f"{cell} mean": metrics[f"{cell}_mean"],
         "train-weighted": metrics["train_weighted"],
@@ -98,7 +158,13 @@ def print_audit(metrics: Mapping[str, Any]) -> None:
         say(f"{metrics['unlabelled']:,} row(s) have no label, and were left out.")
     if metrics["one_class"]:
         say("Warning: every row has the same prediction.")
-    if "passed" in metrics:
-        outcome, relation = ("Passed", "reaches") if metrics["passed"] else ("Failed", "is below")
+    if "min_worst_group" in metrics:
+        failed = "min_worst_group" in metrics["failed"]
+        outcome, relation = ("Failed", "is below") if failed else ("Passed", "reaches")
         least = 100 * metrics["min_worst_group"]
         say(f"{outcome}: the worst {cell}'s accuracy {relation} the minimum of {least:g}%.")
+    for gap in (gap for gap in GAP_NAMES if f"max_{gap}" in metrics):
+        failed = f"max_{gap}" in metrics["failed"]
+        outcome, relation = ("Failed", "exceeds") if failed else ("Passed", "is within")
+        most = 100 * metrics[f"max_{gap}"]
+        say(f"{outcome}: the gap in {GAP_NAMES[gap]} {relation} the maximum of {most:g} points.")
