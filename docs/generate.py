@@ -32,7 +32,7 @@ MEANINGS = {
     "already holds features is used as it is.",
     "embed.max_tokens": "Cut texts at this many tokens. If unset, the "
     "[whole text](backbones.md#long-texts) is read.",
-    "model.name": "`linear`, `mlp`, `cnn`, [your own class](extending.md#a-model), or a "
+    "model.name": "`linear`, `mlp`, `cnn`, [`trees`](trees.md), [your own class](extending.md#a-model), or a "
     "[backbone](backbones.md) to fine-tune under a new linear head.",
     "model.view": "Which [view](backbones.md#views) of the backbone's output the head reads. If "
     "unset, the first.",
@@ -44,6 +44,11 @@ MEANINGS = {
     "model.image_size": "Resize a backbone's images to this side. If unset, to the backbone's own.",
     "model.max_tokens": "Cut texts at this many tokens, and count the texts that were cut. If "
     "unset, the [whole text](backbones.md#long-texts) is read.",
+    "model.leaves": "The most leaves in one of the [trees](trees.md#settings).",
+    "model.leaf_rows": "The fewest training rows in a leaf of the `trees`.",
+    "model.column_share": "The share of the columns that each of the `trees` may split on.",
+    "model.tune_threshold": "Whether `trees` [move their threshold](trees.md#the-threshold) to "
+    "where the selection rule is highest on validation.",
     "optimizer.name": "`sgd`, `adam` or `adamw`.",
     "optimizer.lr": "The learning rate. For a fine-tuned backbone the default is 1e-5, searched "
     "from 1e-6 to 1e-4.",

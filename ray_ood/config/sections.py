@@ -8,7 +8,8 @@ from ray_ood.config.plugins import is_plugin
 from ray_ood.config.settings import Settings, setting
 
 HEADS = ("linear", "mlp")
-OWN_MODELS = (*HEADS, "cnn")
+TREES = "trees"
+OWN_MODELS = (*HEADS, "cnn", TREES)
 Precision = Literal["auto", "float32", "float64", "bfloat16"]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -26,6 +27,11 @@ class ModelSettings(Settings):
     pretrained: bool = True
     image_size: int | None = setting(None, ge=16)
     max_tokens: int | None = setting(None, ge=4)
+    # Only trees read these. Their family fills in the defaults.
+    leaves: int | None = setting(None, ge=2, le=4096)
+    leaf_rows: PositiveInt | None = None
+    column_share: Share | None = None
+    tune_threshold: bool | None = None
 
     @property
     def is_backbone(self) -> bool:
