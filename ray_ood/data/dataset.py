@@ -192,21 +192,29 @@ class Dataset:
 
     def inputs(self, split: str, rows: np.ndarray, draws: np.ndarray | None = None) -> np.ndarray:
         """The inputs of `rows`, in that order. `draws` augment images, three for each row."""
-        stored = self._pieces(split).gather(rows, self._load)
+        stored = self.stored(split, rows)
         if self.manifest.inputs.kind != "images":
             return stored
         from ray_ood.data.images import decode
 
-        resize = self.manifest.inputs.resize or (self.shape[1], self.shape[2])
-        steps = self.manifest.preprocessing
-        if draws is not None and steps and steps.pixels and steps.pixels.augment_resize:
-            resize = steps.pixels.augment_resize
+        resize = self.resize(augmented=draws is not None)
         pixels = np.empty((len(rows), *self.shape), np.uint8)
         for slot, content in enumerate(stored):
             pixels[slot] = decode(
                 content, resize, self.shape[1:], None if draws is None else draws[slot]
             )
         return pixels
+
+    def stored(self, split: str, rows: np.ndarray) -> np.ndarray:
+        """As `inputs`, but an image is the content of its file."""
+        return self._pieces(split).gather(rows, self._load)
+
+    def resize(self, augmented: bool) -> tuple[int, int]:
+        """The height and width that an image is given before it is cropped."""
+        steps = self.manifest.preprocessing
+        if augmented and steps and steps.pixels and steps.pixels.augment_resize:
+            return steps.pixels.augment_resize
+        return self.manifest.inputs.resize or (self.shape[1], self.shape[2])
 
     def windows(self, split: str) -> Windows | None:
         """How to sample from a split whose inputs do not fit in the cache."""
