@@ -38,6 +38,7 @@ def tune(
     methods: Sequence[str] | None = None,
     overrides: Overrides | None = None,
     trials: int | None = None,
+    from_run: Location | None = None,
     restart: Sequence[str] | None = None,
     dry_run: bool = False,
     verbose: bool = False,
@@ -58,6 +59,9 @@ def tune(
         Settings to change, as ``{"search.trials": 8}`` or ``["search.trials=8"]``.
     trials : int, optional
         The number of trials in each study. It is short for the override ``search.trials``.
+    from_run : str or path, optional
+        Another run, whose best settings each study tries first. It may be of another model or
+        dataset.
     restart : list of str, optional
         Studies whose trials are deleted, so that they start again.
     dry_run : bool, default False
@@ -86,9 +90,10 @@ def tune(
     if plan := _plan(experiment, overrides):
         plan = plan.unless_kept_in(folder)
     loaded = Experiment.load(plan.document if plan else experiment, methods, overrides)
-    line = command_line("tune", experiment, methods, overrides, folder)
+    source = Folder.at(from_run) if from_run else None
+    line = command_line("tune", experiment, methods, overrides, folder, source)
     again = _restarted(loaded, restart)
-    return execute(Request(loaded, folder, plan, again, dry_run, line), verbose)
+    return execute(Request(loaded, folder, plan, again, dry_run, line, source), verbose)
 
 
 def train(

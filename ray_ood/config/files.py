@@ -10,6 +10,7 @@ import yaml
 from ray_ood import limits
 from ray_ood.errors import UserError, unknown
 from ray_ood.io.decoding import decode_text
+from ray_ood.io.storage import Folder
 
 _PACKAGE = Path(__file__).parent.parent
 # The wheel carries the experiments inside the package; a checkout has them beside it.
@@ -21,6 +22,8 @@ BUNDLED = next(
 Overrides = Mapping[str, Any] | Iterable[str]
 # Their values are paths or names, whatever they look like.
 _TEXT_KEYS = ("data", "source", "model.name", "embed.backbone", "decision.positive")
+# Not the `=` in the name of a grid's cell, as in methods.rcsv[gamma=0.5].rho=1.
+_AFTER_KEY = re.compile(r"=(?![^\[]*\]\.)")
 
 
 class _Loader(yaml.SafeLoader):
@@ -101,12 +104,22 @@ def dump_yaml(document: Mapping[str, Any]) -> bytes:
     return text.encode()
 
 
+def one_line(value: Any) -> str:
+    """A value as an override writes it."""
+    text = yaml.dump([value], Dumper=_Dumper, sort_keys=False, default_flow_style=True, width=2**30)
+    return text.strip()[1:-1]
+
+
 def bundled() -> dict[str, Path]:
     return {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
 
 
 def read_experiment(name: str) -> dict[str, Any]:
-    """The document in a YAML file, or in the bundled experiment of that name."""
+    """The document in a YAML file, on disk or S3, or in the bundled experiment of that name."""
+    if not (remote := Folder.at(name)).is_local:
+        if not remote.has():
+            raise UserError(f"The experiment file {name} does not exist. Check its address.")
+        return _document(remote.read(""), name)
     path = Path(name).expanduser()
     if not path.is_file():
         if name in bundled():
@@ -122,9 +135,13 @@ def read_experiment(name: str) -> dict[str, Any]:
             f"{path} is larger than {limits.YAML_BYTES >> 20} MB, the limit for an experiment "
             "file. If it is your data, run `ray-ood prepare table` on it first."
         )
-    document = parse_yaml(decode_text(path.read_bytes(), path), str(path))
+    return _document(path.read_bytes(), str(path))
+
+
+def _document(content: bytes, origin: str) -> dict[str, Any]:
+    document = parse_yaml(decode_text(content, origin), origin)
     if not isinstance(document, dict):
-        raise UserError(f"{path} must hold keys and values, starting with `data: ...`.")
+        raise UserError(f"{origin} must hold keys and values, starting with `data: ...`.")
     return document
 
 
@@ -133,7 +150,8 @@ def parse_overrides(overrides: Overrides | None) -> dict[str, Any]:
         return dict(overrides)
     parsed = {}
     for item in [overrides] if isinstance(overrides, str) else overrides or ():
-        key, equals, text = (part.strip() for part in item.partition("="))
+        name = _AFTER_KEY.split(item, maxsplit=1)[0]
+        key, equals, text = name.strip(), item[len(name) :][:1], item[len(name) + 1 :].strip()
         if not key or not equals:
             raise UserError(f"'{item}' is not an override. Write key=value, as in search.trials=8.")
         is_text = key in _TEXT_KEYS and not text.startswith("{")
@@ -149,8 +167,10 @@ def merge_section(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str,
 
 
 def with_override(document: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
-    head, _, rest = key.partition(".")
-    if not rest:
+    # A study's name may hold dots, as `mine.py:Mine` and a grid's cell do.
+    named = [name for name in document if key.startswith(f"{name}.") and isinstance(name, str)]
+    head = max(named, key=len, default=key.partition(".")[0])
+    if not (rest := key[len(head) + 1 :]):
         return merge_section(document, {head: value})
     inner = document.get(head)
     return {**document, head: with_override(inner if isinstance(inner, dict) else {}, rest, value)}

@@ -133,6 +133,33 @@ class Range:
             return self.values
         return range(self.values[0], self.values[1] + 1) if self.kind == "int" else None
 
+    def share(self, value: Any) -> float:
+        """How far along an interval the value lies, from 0 to 1 on the interval's own scale."""
+        bent = math.log if self.kind == "loguniform" else float
+        low, high = map(bent, (min(self.values), max(self.values)))
+        return (bent(value) - low) / (high - low)
+
+    def at(self, share: float) -> Any:
+        """The inverse of `share`, within the range. A list gives each option an equal part."""
+        if self.kind in _LISTS:
+            return self.values[min(int(share * len(self.values)), len(self.values) - 1)]
+        low, high = self.values
+        if self.kind == "loguniform":
+            return self.nearest(low * (high / low) ** share)
+        return self.nearest(low + (high - low) * share)
+
+    def nearest(self, value: Any) -> Any:
+        """The value of the range that is closest to `value`. None if none can be called so."""
+        if self.kind in _LISTS and value in self.values:
+            return self.values[self.values.index(value)]
+        numbers = [option for option in self.values if _is_number(option)]
+        if not _is_number(value) or not numbers:
+            return None
+        if self.kind in _LISTS:
+            return min(numbers, key=lambda option: abs(option - value))
+        clipped = min(max(value, self.values[0]), self.values[1])
+        return round(clipped) if self.kind == "int" else float(clipped)
+
     def __contains__(self, value: Any) -> bool:
         if self.kind in _LISTS:
             return value in self.values

@@ -27,6 +27,7 @@ def command_line(
     methods: Sequence[str] | None,
     overrides: Mapping[str, Any],
     out: Folder,
+    from_run: Folder | None = None,
 ) -> str:
     """The command that does what a call did. For a mapping, it names the run's own copy."""
     file = (
@@ -37,6 +38,7 @@ def command_line(
     for key, value in overrides.items():
         text = json.dumps(value, default=str, ensure_ascii=False)
         words.append(f"{key}={value if isinstance(value, str | os.PathLike) else text}")
+    words += ["--from", str(from_run)] if from_run else []
     return shlex.join([*words, "--out", str(out)])
 
 

@@ -1,20 +1,24 @@
 """A run's folder: what it was started with, and where everything in it lives."""
 
+import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ray_ood.config.files import one_line
 from ray_ood.data.manifest import Manifest
 from ray_ood.data.pins import names_without_folders, study_named
 from ray_ood.errors import UserError
 from ray_ood.io.checksums import DamagedFile
+from ray_ood.io.events import note
 from ray_ood.io.storage import Folder
 from ray_ood.models.saving import WEIGHTS
-from ray_ood.runs import RESULTS, RUN, WINNER
+from ray_ood.runs import RESULTS, RUN, WINNER, changes
 from ray_ood.runs import own_files as own
 from ray_ood.runs.experiment import EXPERIMENT, Experiment, paths_file, read_own, write_own
 from ray_ood.runs.records import FAILURE, LOGITS, RECORDS, best_record, read_records
 from ray_ood.runs.tensorboard import EVENT_FILE
+from ray_ood.runs.trial_log import stored_requests
 from ray_ood.training.checkpoint import FILE as CHECKPOINT
 from ray_ood.training.study import KINDS, Study, parse_studies, slug
 
@@ -81,8 +85,12 @@ class Run:
 
     def studies(self) -> dict[str, Study]:
         """Every study of the run, from this command or an earlier one."""
-        entries = self.stored().get("studies", {})
-        return {name: parse_studies(name, entry, {})[0] for name, entry in entries.items()}
+        stored = self.stored()
+        history = stored.get("history", {})
+        return {
+            name: replace(parse_studies(name, entry, {})[0], **history.get(name, {}))
+            for name, entry in stored.get("studies", {}).items()
+        }
 
     def stored(self) -> dict[str, Any]:
         return self.folder.read_json(RUN, FORMAT, _FIX) if self.folder.has(RUN) else {}
@@ -133,7 +141,7 @@ class Run:
     def kept(
         self, experiment: Experiment, data: Manifest | None, restart: Collection[str] = ()
     ) -> dict[str, Study]:
-        """The stored studies that this command leaves standing. It may change no other's trials.
+        """The stored studies whose trials this command keeps. A change that cannot is refused.
 
         `data` is None while it is yet to be embedded.
         """
@@ -146,14 +154,24 @@ class Run:
                 raise self._refusal(change, "choose another --out")
             return {}
         for study in experiment.studies:
-            if study.name in stored and (
-                change := _difference(stored[study.name].space(), study.space())
-            ):
+            if study.name in stored and changes.differing(stored[study.name], study):
                 if study.name in started:
-                    fix = f"start that study again with --restart {study.name}"
-                    raise self._refusal(f"for {study.name}, {change}", fix)
-                del stored[study.name]
+                    self._check_change(stored[study.name], study, experiment.search.trials)
+                else:
+                    del stored[study.name]
         return stored
+
+    def _check_change(self, before: Study, now: Study, trials: int) -> None:
+        asked = stored_requests(self.jobs(now.name))
+        if change := changes.objection(before, now, asked):
+            fix = f"start that study again with --restart {shlex.quote(now.name)}"
+            raise self._refusal(f"for {now.name}, {change}", fix)
+        space = changes.Space(changes.continued(before, now))
+        if (now.search.trials or trials) <= len(asked) and not any(map(space.holds, asked)):
+            raise UserError(
+                f"None of the {len(asked):,} trials of {now.name} lies inside its new ranges, so "
+                f"it would have no winner. Give it more, as with --trials {2 * len(asked)}."
+            )
 
     def _change_for_all(
         self, experiment: Experiment, data: Manifest | None, groups: Collection[str | None]
@@ -174,8 +192,13 @@ class Run:
             f"Undo the change, or {fix}."
         )
 
-    def open(self, experiment: Experiment, data: Manifest, restart: Collection[str] = ()) -> None:
-        """Begin the run or continue it. The caller holds its lease."""
+    def open(
+        self, experiment: Experiment, data: Manifest, restart: Collection[str] = ()
+    ) -> Experiment:
+        """Begin the run or continue it. The caller holds its lease.
+
+        In the experiment that is returned, each study knows how it has changed.
+        """
         kept, stored = self.kept(experiment, data, restart), self.stored()
         if dropped := stored.get("studies", {}).keys() - kept.keys():
             # A study is struck out before its files go, so that half of them never count.
@@ -186,7 +209,8 @@ class Run:
             self._delete_study(name)
         if stored.get("format") == 1:
             (self.folder / "scratch/stages").delete_matching(r".+-[0-9a-f]{16}\.safetensors")
-        studies = kept | {study.name: study for study in experiment.studies}
+        own_studies = [self._continued(kept.get(s.name), s) for s in experiment.studies]
+        studies = kept | {study.name: study for study in own_studies}
         entries = {name: study.entry() for name, study in studies.items()}
         earlier = stored["identity"] if kept else {}
         identity = earlier | {"data": data.fingerprint, **_search(experiment)}
@@ -197,8 +221,26 @@ class Run:
             "decision": experiment.decision.model_dump(exclude_defaults=True),
             "decision_in_file": dict(experiment.decision_in_file),
         }
+        if history := {n: changes.history(s) for n, s in studies.items() if changes.history(s)}:
+            document["history"] = history
         self.folder.write_json(RUN, FORMAT, document)
         write_own(self.folder, experiment.document(entries))
+        return replace(experiment, studies=own_studies)
+
+    def _continued(self, before: Study | None, now: Study) -> Study:
+        if before is None:
+            return now
+        study = changes.continued(before, now)
+        if keys := changes.differing(before, now):
+            self.folder.delete(RESULTS)  # Its winner may lie outside the new ranges.
+            asked, space = stored_requests(self.jobs(now.name)), now.space()
+            listed = ", ".join(f"{key} is now {one_line(space.get(key))}" for key in keys)
+            inside = sum(map(changes.Space(study).holds, asked))
+            note(
+                f"In {now.name}, {listed}. Its {len(asked):,} trials are kept, and "
+                f"{inside:,} of them can still win."
+            )
+        return study
 
     def _delete_study(self, name: str) -> None:
         winner = self.winner(name)

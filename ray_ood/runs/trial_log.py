@@ -1,9 +1,10 @@
 """What a study has asked for and what came of it, as its jobs' folders say."""
 
+import contextlib
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ray_ood.errors import UserError
@@ -11,6 +12,7 @@ from ray_ood.io.checksums import DamagedFile
 from ray_ood.io.events import note
 from ray_ood.io.storage import Folder
 from ray_ood.runs import own_files as own
+from ray_ood.runs.changes import Space
 from ray_ood.runs.records import (
     ASKED,
     FAILURE,
@@ -19,9 +21,12 @@ from ray_ood.runs.records import (
     RECORDS,
     Record,
     best_record,
+    member_model,
+    ranked,
     read_records,
 )
 from ray_ood.training.checkpoint import FILE as CHECKPOINT
+from ray_ood.training.study import Params, Study
 from ray_ood.training.trial import TrialResult
 
 # An object store takes tens of milliseconds for each file.
@@ -86,27 +91,46 @@ def _repair(study: Folder, files: set[str]) -> None:
             note(f"{error.fault} It will be made again.")
 
 
-def stored_records(study: Folder) -> list[Record]:
-    """The records of a study's trials, in order, with those of jobs that raised or died."""
-    files, found = set(study.files()), []
-    for entry, records in _read(study, files):
-        if records is None and f"{entry.numbers[0]:05d}/{FAILURE}" in files:
-            records = entry.failed(entry.folder.read_json(FAILURE, FORMAT)["cause"])
-        found += records or []
+def _failed(entry: Entry, files: set[str]) -> list[Record] | None:
+    """The records that stand for a job which raised or died."""
+    if f"{entry.numbers[0]:05d}/{FAILURE}" not in files:
+        return None
+    return entry.failed(entry.folder.read_json(FAILURE, FORMAT)["cause"])
+
+
+def stored_records(jobs: Folder, study: Study | None = None) -> list[Record]:
+    """The records of a study's trials, in order, with those of jobs that raised or died.
+
+    Only with `study` do they say whether they lie inside its present ranges.
+    """
+    files, found = set(jobs.files()), []
+    for entry, records in _read(jobs, files):
+        found += records or _failed(entry, files) or []
+    return list(map(Space(study).judged, found)) if study else found
+
+
+def stored_requests(jobs: Folder) -> list[Params]:
+    """The settings of every trial that was asked for, as far as they can be read."""
+    found = []
+    for name in _jobs(set(jobs.files())):
+        with contextlib.suppress(DamagedFile):  # `TrialLog` repairs it, under the lease.
+            found += (jobs / name).read_json(ASKED, FORMAT)["params"]
     return found
 
 
 class TrialLog:
-    """Keeps the model of the best trial, and deletes every other."""
+    """Keeps the model of the best trial inside the study's ranges, and deletes every other."""
 
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, study: Study | None = None) -> None:
+        self.folder, self._space = folder, study and Space(study)
         # The job of each trial that was asked for, by the trial's number.
         self.entries: list[Entry] = []
         self.unfinished: list[Entry] = []
         self.best: Record | None = None
         self.statuses: Counter[str] = Counter()
         self._records: list[Record] = []
+        # The best trial of each job, which is the one whose model the job saved.
+        self._leaders: set[int] = set()
         try:
             jobs = _read(folder, files := set(folder.files()))
         except DamagedFile:
@@ -119,6 +143,11 @@ class TrialLog:
                     raise UserError(f"{lost} is missing. Put it back, or --restart that study.")
                 own.delete_job(entry.folder)  # Of a wave that was cut short; see `ask`.
                 continue
+            if space := self._space:
+                entry = replace(entry, params=list(map(space.completed, entry.params)))
+                # The ranges may have been narrowed just to be rid of a job that raised.
+                if records is None and not any(map(space.holds, entry.params)):
+                    records = _failed(entry, files)
             self.entries += [entry] * len(entry.numbers)
             if records is None:
                 self.unfinished.append(entry)
@@ -132,8 +161,18 @@ class TrialLog:
         return self._records
 
     @property
+    def asked(self) -> list[Params]:
+        """The settings of every trial, by its number, whether or not it has ended."""
+        return [entry.params[n - entry.numbers[0]] for n, entry in enumerate(self.entries)]
+
+    @property
     def best_model(self) -> Folder | None:
-        return self.entries[self.best.number].folder / MODEL if self.best else None
+        """Where the best trial's model is, if it was kept. With a changed range it may not be."""
+        if self.best is None:
+            return None
+        number = self.best.number
+        name = MODEL if number in self._leaders else member_model(number)
+        return self.entries[number].folder / name
 
     def ask(
         self, packs: list[list[dict[str, Any]]], rungs: list[list[float]] | None
@@ -158,6 +197,8 @@ class TrialLog:
             own.delete_model(model)
 
     def _count(self, records: list[Record]) -> None:
+        records = list(map(self._space.judged, records)) if self._space else records
+        self._leaders.update(record.number for record in ranked(records, outside=True)[:1])
         self._records += records
         self.statuses.update(record.outcome.status for record in records)
         self.best = best_record([*records, *filter(None, [self.best])])

@@ -1,12 +1,14 @@
 """Optuna's view of a study, rebuilt from the trials' records whenever it is needed."""
 
 import contextlib
+import itertools
 import json
 import math
 import sqlite3
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -30,6 +32,8 @@ _RANDOM_TRIALS = 8
 _MOST_EVIDENCE = 128
 # TPE steers clear of the points that it has just given, which also adds them to its evidence.
 _ASKS_TOGETHER = 64
+# Where TPE repeats itself this often, a random point is taken instead.
+_ASKS_FOR_A_NEW_POINT = 8
 _FEWEST_FOR_IMPORTANCE, _MOST_FOR_IMPORTANCE = 12, 1000
 
 
@@ -56,6 +60,24 @@ def _distributions(study: Study) -> dict[str, BaseDistribution]:
     return {key: _distribution(span) for key, span in study.ranges.items()}
 
 
+def _covering(study: Study, records: Sequence[Record]) -> dict[str, BaseDistribution]:
+    """Distributions that also hold the trials outside the present ranges."""
+    space = _distributions(study)
+    for key in study.changed:
+        span = study.ranges.get(key)
+        had = [*(span.values if span else ()), *(record.params[key] for record in records)]
+        values = list(dict.fromkeys(had))
+        kinds = set(map(type, values))
+        if (span and span.kind == "choice") or not kinds <= {int, float}:
+            space[key] = CategoricalDistribution(values or [None])
+        elif kinds == {int} and (span is None or span.kind == "int"):
+            space[key] = IntDistribution(min(values), max(values))
+        elif values:
+            log = span is not None and span.kind == "loguniform" and min(values) > 0
+            space[key] = FloatDistribution(min(values), max(values), log=log)
+    return space
+
+
 def _frozen(record: Record, space: dict[str, BaseDistribution], failed: TrialState) -> FrozenTrial:
     """A trial's value is its best evaluation, not its last."""
     outcome = record.outcome
@@ -69,7 +91,8 @@ def _frozen(record: Record, space: dict[str, BaseDistribution], failed: TrialSta
         params=record.params,
         distributions=space,
         intermediate_values={} if value is None else dict(enumerate(outcome.rungs)),
-        user_attrs={"cause": outcome.cause} if outcome.cause else {},
+        user_attrs=({"cause": outcome.cause} if outcome.cause else {})
+        | ({} if record.eligible else {"eligible": False}),
     )
 
 
@@ -83,11 +106,36 @@ def _evidence(records: Sequence[Record], generator: np.random.Generator) -> list
     return ranked[:best] + [ranked[place] for place in rest]
 
 
+def _inside(study: Study, params: Params, generator: np.random.Generator) -> Params:
+    """The nearest point of the present space, so that a trial outside it still informs TPE.
+
+    An option that was dropped becomes a random one, which favours none of those that are left.
+    """
+    near = {key: span.nearest(params[key]) for key, span in study.ranges.items()}
+    return {
+        key: near[key] if near[key] in span else span.at(generator.random())
+        for key, span in study.ranges.items()
+    }
+
+
 @_quiet()
-def ask(study: Study, records: Sequence[Record], first: int, count: int, seed: int) -> list[Params]:
-    """The points of trials `first` onwards. They depend on the arguments alone."""
-    space = _distributions(study)
-    points: list[Params] = []
+def ask(
+    study: Study,
+    records: Sequence[Record],
+    first: int,
+    count: int,
+    seed: int,
+    pending: Sequence[Params] = (),
+    queued: Sequence[Params] = (),
+    claim: Callable[[Params], bool] = lambda point: True,
+) -> list[Params]:
+    """The points of trials `first` onwards. They depend on the arguments alone.
+
+    TPE keeps away from the `pending` trials, which have not ended. The `queued` points come
+    first. A point is taken only if `claim` accepts it, which it must do for `count` of them.
+    """
+    space, points = _distributions(study), list[Params]()
+    defaults = {key: value for key, value in study.defaults().items() if value in study.ranges[key]}
     # One seed for all waves would repeat the same random points in each.
     generator = np.random.default_rng([seed, first])
     for start in range(0, count, _ASKS_TOGETHER):
@@ -99,21 +147,33 @@ def ask(study: Study, records: Sequence[Record], first: int, count: int, seed: i
                 seed=int(generator.integers(2**32)),
             )
         search = optuna.create_study(direction="maximize", sampler=sampler)
-        # TPE ignores failed trials, and would keep trying there. Pruned ones it avoids.
-        evidence = _evidence(records, generator)
-        search.add_trials(_frozen(record, space, TrialState.PRUNED) for record in evidence)
-        if first + start == 0:
-            search.enqueue_trial(
-                {k: v for k, v in study.defaults().items() if v in study.ranges[k]}
+        for record in _evidence(records, generator):
+            moved = replace(record, params=_inside(study, record.params, generator))
+            # TPE ignores failed trials, and would keep trying there. Pruned ones it avoids.
+            search.add_trial(_frozen(moved, space, TrialState.PRUNED))
+        search.add_trials(
+            optuna.trial.create_trial(
+                state=TrialState.RUNNING, params=_inside(study, p, generator), distributions=space
             )
-        points += [search.ask(space).params for _ in range(min(_ASKS_TOGETHER, count - start))]
+            for p in pending[-_MOST_EVIDENCE:]
+        )
+        for point in () if start else [*queued, *[defaults] * (first == 0)]:
+            search.enqueue_trial(point)
+        for _ in range(min(_ASKS_TOGETHER, count - start)):
+            asked = (search.ask(space).params for _ in range(_ASKS_FOR_A_NEW_POINT))
+            points.append(next(filter(claim, itertools.chain(asked, _random(study, generator)))))
     return points
+
+
+def _random(study: Study, generator: np.random.Generator) -> Iterator[Params]:
+    while True:
+        yield {key: span.at(generator.random()) for key, span in study.ranges.items()}
 
 
 @_quiet()
 def importances(study: Study, records: Sequence[Record]) -> dict[str, float]:
     """Each range's share in setting the best quarter of the trials apart, if anything does."""
-    scored = [record for record in records if record.outcome.rank is not None]
+    scored = [record for record in records if record.outcome.rank is not None and record.eligible]
     scores = sorted(record.outcome.at_best("score") for record in scored)
     if len(scores) < _FEWEST_FOR_IMPORTANCE or scores[0] == scores[len(scores) * 3 // 4]:
         return {}
@@ -121,7 +181,9 @@ def importances(study: Study, records: Sequence[Record]) -> dict[str, float]:
     # One that was stopped early counts with the best score that it reached.
     search.add_trials(
         optuna.trial.create_trial(
-            value=r.outcome.at_best("score"), params=r.params, distributions=space
+            value=r.outcome.at_best("score"),
+            params={key: r.params[key] for key in space},
+            distributions=space,
         )
         for r in scored[:: math.ceil(len(scored) / _MOST_FOR_IMPORTANCE)]
     )
@@ -140,7 +202,7 @@ def export(studies: Mapping[str, tuple[Study, Sequence[Record]]]) -> bytes:
         storage.engine.dispose()
         with contextlib.closing(sqlite3.connect(path)) as database, database:
             for study_id, (study, records) in zip(ids, studies.values(), strict=True):
-                _insert(database, study_id, _distributions(study), records)
+                _insert(database, study_id, _covering(study, records), records)
         return path.read_bytes()
 
 

@@ -21,6 +21,7 @@ from ray_ood.runs.run import Run
 from ray_ood.search.backbones import pin_backbones
 from ray_ood.search.decision import check_decision
 from ray_ood.search.executor import Executor
+from ray_ood.search.idle_ranges import without_idle_ranges
 from ray_ood.search.plan import Plan
 from ray_ood.search.preflight import check_studies, open_data
 from ray_ood.search.repair import renew_row_names, repair
@@ -29,6 +30,7 @@ from ray_ood.search.results import Studies, write_results, write_trials
 from ray_ood.search.rules import with_decision, with_rule
 from ray_ood.search.scheduler import Scheduler
 from ray_ood.search.starts import check_starts
+from ray_ood.search.warm_start import with_first_trials
 from ray_ood.search.winners import decide_again
 from ray_ood.training.family import family_of
 
@@ -46,6 +48,8 @@ class Request:
     restart: Collection[str] = ()
     dry_run: bool = False
     command: str | None = None
+    # The run whose best settings are tried first.
+    from_run: Folder | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,9 @@ def prepare(request: Request, executor: Executor) -> Prepared:
     made_from = experiment.source if experiment.data in BENCHMARKS else dataset.folder
     run = Run(request.out.as_private_as(made_from) if made_from else request.out)
     experiment = with_rule(with_decision(experiment, run), dataset, run, restart)
+    experiment = without_idle_ranges(experiment, dataset, run, restart)
+    if request.from_run:
+        experiment = with_first_trials(experiment, request.from_run)
     check_decision(experiment.decision, experiment.search.select or "", dataset)
     dataset, pins = pin_backbones(experiment, dataset, run, restart)
     check_studies(experiment, dataset)
@@ -115,6 +122,7 @@ def search(prepared: Prepared, executor: Executor, lease: Lease) -> Scheduler:
                 write_trials(run)
         raise
     scheduler.write_status()
+    _note_exhausted(scheduler)
     run.scratch.delete()
     run.folder.delete_partial_files()  # Of workers that were lost meanwhile.
     return scheduler
@@ -139,7 +147,7 @@ def _open_run(prepared: Prepared, executor: Executor) -> tuple[Experiment, Datas
         dataset = Embedding(dataset, embed.backbone, embed.max_tokens).write(embed=executor.embed)
         check_studies(replace(experiment, embed=None), dataset)
         check_inference(replace(experiment, embed=None), dataset)
-    run.open(experiment, dataset.manifest, request.restart)
+    experiment = run.open(experiment, dataset.manifest, request.restart)
     if prepared.pins:
         prepared.pins.write(run.folder)
     run.folder.restrict()
@@ -163,6 +171,22 @@ def _run_jobs(scheduler: Scheduler, executor: Executor, layout: Layout) -> None:
             executor.run(scheduler, layout)
     finally:
         emit(SearchEnded())
+
+
+def _note_exhausted(scheduler: Scheduler) -> None:
+    names = [
+        name
+        for name, runner in scheduler.runners.items()
+        if runner.study.ranges
+        and runner.budget <= len(runner.trial_log.records)
+        and runner.budget < (runner.study.search.trials or scheduler.experiment.search.trials)
+    ]
+    if names:
+        more = f" and {len(names) - 3:,} more" if names[3:] else ""
+        note(
+            f"Every configuration of {', '.join(names[:3])}{more} has been tried, so the search "
+            "ended with trials to spare. To search further, widen a range or add a choice."
+        )
 
 
 def _layout(request: Request, executor: Executor) -> Layout:

@@ -81,6 +81,10 @@ class Study:
     ranges: dict[str, Range]
     plugins: Mapping[str, Plugin] = field(default_factory=dict)
     search: StudySearch = field(default_factory=StudySearch)
+    # The settings that changed after the run began. A trial that does not name one had this value.
+    changed: Params = field(default_factory=dict)
+    # Points to try before any other, from another run. The sampler fills in what they leave out.
+    first: list[Params] = field(default_factory=list)
 
     def trial(self, params: Params) -> TrialConfig:
         """The configuration at `params`. A range that they leave out takes its default."""
@@ -131,7 +135,7 @@ class Study:
         return [dict(zip(self.ranges, point, strict=True)) for point in itertools.product(*finite)]
 
     def budget(self, trials: int) -> int:
-        """How many trials it is to have, where the experiment's `search.trials` is `trials`."""
+        """The most trials that it gets when new, if the experiment's `search.trials` is that."""
         trials = self.search.trials or trials
         points = self.points(trials)
         return trials if points is None else len(points)
