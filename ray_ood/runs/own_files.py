@@ -27,8 +27,8 @@ TRAINED_ROWS = (HELD_OUT_LOGITS, ENVIRONMENTS)
 ROW_FILES = (LOGITS, TRAIN_LOGITS, *TRAINED_ROWS)
 
 SEARCH_JOB = r"\d{5,}"
-FINAL_JOB = r"(seed-\d+|partners-\d+-[0-9a-f]{12}|best)"
-FINALS = r"winner-\d{5,}"
+FINAL_JOB = r"(seed-\d+|(partners|finalists)-\d+-[0-9a-f]{12}|best)"
+FINALS = r"(winner-\d{5,}|finalists)"
 
 
 def one_of(*names: str) -> str:
