@@ -183,7 +183,7 @@ class Run:
         # Groups on which no trial has drawn may be inferred otherwise.
         free = {_inference(kind) for kind in KINDS if kind not in groups}
         before = {key: value for key, value in stored["identity"].items() if key not in free}
-        now = _search(experiment)
+        before, now = {"search.limit": None} | before, _search(experiment)
         return _difference(before, {key: now.get(key, value) for key, value in before.items()})
 
     def _refusal(self, change: str, fix: str) -> UserError:
@@ -269,6 +269,9 @@ def _search(experiment: Experiment) -> dict[str, Any]:
     """What all the trials of a run must agree in."""
     search, inference = experiment.search, experiment.inference
     shared: dict[str, Any] = {"search.select": search.select, "search.seed": search.seed}
+    shared["search.limit"] = search.limit or None
+    if search.limit:  # The positive class decides which rates are compared.
+        shared["decision.positive"] = experiment.decision.positive
     if experiment.judge:
         shared |= {
             "inference.select_by": experiment.judge,

@@ -19,7 +19,7 @@ from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.lease import Lease
 from ray_ood.runs.run import Run
 from ray_ood.search.backbones import pin_backbones
-from ray_ood.search.decision import check_decision
+from ray_ood.search.decision import check_decision, check_limit, rule_of
 from ray_ood.search.executor import Executor
 from ray_ood.search.idle_ranges import without_idle_ranges
 from ray_ood.search.plan import Plan
@@ -97,6 +97,7 @@ def prepare(request: Request, executor: Executor) -> Prepared:
     if request.from_run:
         experiment = with_first_trials(experiment, request.from_run)
     check_decision(experiment.decision, experiment.search.select or "", dataset)
+    check_limit(rule_of(experiment, dataset), dataset)
     dataset, pins = pin_backbones(experiment, dataset, run, restart)
     check_studies(experiment, dataset)
     check_starts(experiment, run, restart)
@@ -131,8 +132,9 @@ def search(prepared: Prepared, executor: Executor, lease: Lease) -> Scheduler:
 def summarize(scheduler: Scheduler) -> Summary:
     """Fit each winner's threshold as the run asks, and write the results and the trials."""
     run, decision = scheduler.run, scheduler.experiment.decision
+    rule = rule_of(scheduler.experiment, scheduler.dataset)
     for name in run.studies():
-        decide_again(run.winner(name), run.stored_rows(name), decision, scheduler.dataset)
+        decide_again(run.winner(name), run.stored_rows(name), decision, scheduler.dataset, rule)
     studies = write_trials(run)
     return Summary(write_results(run, studies), studies)
 
