@@ -105,7 +105,7 @@ class Scores:
                 losses, largest = _losses_and_predictions(logits, labels.label)
                 prediction = largest if prediction is None else prediction
             assert prediction is not None
-            self.prediction = prediction
+            self.prediction, self.losses = prediction, losses
             correct = prediction == labels.label
             self.classes = Cells.of(correct, labels.label, weight)
             self.summary: dict[str, np.ndarray] = {

@@ -9,6 +9,7 @@ import numpy as np
 from ray_ood.data.labels import Labels
 from ray_ood.evaluation.fairness import excess, gap_summary
 from ray_ood.evaluation.metrics import Scores, auroc_summary
+from ray_ood.evaluation.ties import tie_loss
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Rule:
         """The metrics that a search logs at one evaluation."""
         scores = Scores(logits, labels, train_groups)
         summary = scores.summary | scores.expected_worst() if self.expected else scores.summary
+        assert scores.losses is not None
+        summary = summary | {"tie_loss": tie_loss(scores.losses, labels, self.needs, self.inferred)}
         if self.positive is not None and labels.attribute is not None:
             summary = summary | gap_summary(scores.prediction, labels, self.positive)
         return summary | auroc_summary(logits, labels) if self.ranks else summary
