@@ -164,9 +164,7 @@ def audit(
         coded = truth.read_classes(cells, label, coding)
         labels = truth.read_labels(cells, label, coded, attributes, coding)
         classes = Classes(label, coded.vocabulary, class_names(table.schema.field(label)) or ())
-        outputs = model.read(
-            stored, rows, classes, labels.label, coding, positive, bool(gates.flags)
-        )
+        outputs = model.read(stored, rows, classes, labels, coding, positive, bool(gates.flags))
         labels = replace(labels, classes=outputs.classes, weight=counted)
         shares = None
         if train is not None:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from ray_ood.auditing.predictions import Classes, read_predictions
 from ray_ood.auditing.scores import ClassScores, by_class, own_columns, owner_of, shared_prefix
 from ray_ood.auditing.truth import some
+from ray_ood.data.labels import Labels
 from ray_ood.errors import UserError
 from ray_ood.evaluation.positives import find_class, positive_class
 from ray_ood.io.events import note
@@ -136,12 +137,12 @@ class ModelColumns:
         stored: ScoreColumns,
         rows: np.ndarray,
         classes: Classes,
-        label: np.ndarray,
+        labels: Labels,
         coding: Coding,
         positive: str | float | None,
         gated: bool,
     ) -> Outputs:
-        """The outputs for the labelled `rows`. Of `label`, only the classes' sizes are used."""
+        """The outputs for the labelled `rows`."""
         classes, columns = self._by_class(classes)
         chosen = None if positive is None else _find_positive(positive, classes)
         predicted, scores = None, None
@@ -159,7 +160,12 @@ class ModelColumns:
             scores = ClassScores.several(lambda k: stored.values(columns[k], rows), len(columns))
             self._check_whole(scores, rows, len(classes.names))
         named_both = self.named_prediction and self.named_scores
-        if scores and predicted is not None and not named_both and not scores.explain(predicted):
+        if (
+            scores
+            and predicted is not None
+            and not named_both
+            and not scores.explain(predicted, labels.attribute)
+        ):
             if self.named_prediction:
                 note(f"Left out {some(columns)}, since {self.prediction} does not follow them.")
                 scores = None
@@ -175,7 +181,7 @@ class ModelColumns:
             else:
                 raise self._disagreement(columns, len(classes.names))
         if chosen is None:
-            chosen = positive_class(classes.names, np.bincount(label))
+            chosen = positive_class(classes.names, np.bincount(labels.label))
         if predicted is None:
             if scores is None:
                 raise UserError(

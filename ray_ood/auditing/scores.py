@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ray_ood.auditing.predictions import Classes
+from ray_ood.data.labels import FEWEST_JUDGED
 from ray_ood.errors import UserError
-from ray_ood.evaluation.metrics import auroc
+from ray_ood.evaluation.metrics import auroc, rows_by_code
 from ray_ood.evaluation.positives import yes_class
 from ray_ood.tables import affirms
 
@@ -174,22 +175,30 @@ class ClassScores:
         above = self.of(owner) >= (0.5 if threshold is None else threshold)
         return np.where(above, owner, 1 - owner)
 
-    def explain(self, prediction: np.ndarray) -> bool:
+    def explain(self, prediction: np.ndarray, attribute: np.ndarray | None = None) -> bool:
         """Whether some threshold, or some bias for each class, turns the scores into `prediction`.
 
         That is how `predict` decides, whose prediction need not have the largest probability.
+        Each attribute with many rows may have a threshold of its own.
         """
-        known = prediction >= 0
+        known, parts = prediction >= 0, [prediction >= 0]
+        if attribute is not None:
+            large = np.bincount(attribute)[attribute] >= 2 * FEWEST_JUDGED
+            parts = [*rows_by_code(np.where(known, large * (attribute + 1), -1)).values()]
+
+        def is_cut(score: np.ndarray) -> bool:
+            return all(_is_cut(score[rows], prediction[rows] == 1) for rows in parts)
+
         if self.owner is not None and self.classes > 2:
             # The other classes' scores are not known, so only a close agreement can be asked for.
             return self._agreement(prediction, self.owner) >= _FOLLOWS
         if self.owner is not None:
-            return _is_cut(self.of(1)[known], prediction[known] == 1)
+            return is_cut(self.of(1))
         if (prediction == self.largest)[known].all():
             return True
         if self.classes == 2:
-            first, second = self.of(0)[known], self.of(1)[known]
-            return any(_is_cut(s, prediction[known] == 1) for s in (second, second - first))
+            first, second = self.of(0), self.of(1)
+            return is_cut(second) or is_cut(second - first)
         if not self._biases_explain(prediction):
             return False
         # Scores that are the same in every row would fit any predictions.
