@@ -77,10 +77,14 @@ MEANINGS = {
     "search.limit": "The largest [gaps between attributes](fairness.md#a-limit-on-the-gap) that a "
     "winner may have on validation, as `{equalized_odds: 0.03}`.",
     "search.seeds": "The number of fresh seeds on which each winner is trained again.",
+    "search.finalists": "The most [finalists](judging.md#finalists) to train on more seeds. If "
+    "unset, as many as a quarter more steps pay for. 1 takes the best trial.",
     "search.average": "Try the [average of this many best trials]"
     "(methods.md#better-winners-from-the-same-trials) as the winner.",
     "search.seed": "Seeds Optuna's sampler and the inference of groups.",
     "search.prune": "[Stop weak trials early](speed.md#early-stopping).",
+    "search.stop_on_ties": "End a study once [most of its trials tie]"
+    "(judging.md#when-validation-cannot-choose) on validation.",
     "search.pack": "Train small trials together in [packs](speed.md#packs).",
     "search.hours": "The [time budget](continuing.md#time) of each command.",
     "inference.view": "The view from which groups are inferred. If unset, `mean_patch` where it "

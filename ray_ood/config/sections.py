@@ -77,9 +77,11 @@ class SearchSettings(Settings):
     select: str | None = None
     limit: dict[Gap, Annotated[float, Field(ge=0, le=1)]] | None = None
     seeds: int = setting(3, ge=0)
+    finalists: PositiveInt | None = None
     average: PositiveInt = 1
     seed: Seed = 0
     prune: bool = True
+    stop_on_ties: bool = True
     pack: bool = True
     hours: float | None = setting(None, gt=0)
 
