@@ -31,7 +31,7 @@ Studies = dict[str, tuple[Study, list[Record]]]
 
 def read_studies(run: Run) -> Studies:
     """The trials that have ended so far, by study."""
-    return {name: (study, stored_records(run.jobs(name))) for name, study in run.studies().items()}
+    return {name: (s, stored_records(run.jobs(name), s)) for name, s in run.studies().items()}
 
 
 def write_trials(run: Run) -> Studies:
@@ -90,8 +90,9 @@ def _entry(run: Run, study: Study, records: list[Record], about: About) -> dict[
     if "findings" in winner:
         winner["findings"] = without_row_names(winner["findings"])
     del winner["format"], winner["seeds_asked"]
-    params = {record.number: record.params for record in records}
-    if winner["trial"] not in params:  # It ended after the records were read.
+    params = {record.number: record.params for record in records if record.eligible}
+    # It ended after the records were read, or a changed range has ruled it out.
+    if winner["trial"] not in params:
         return entry
     trial = study.trial(params[winner["trial"]])
     # Only a user's own code could say what it reads, so the winner holds what it said.
@@ -122,6 +123,7 @@ def _trials_table(studies: Mapping[str, tuple[Study, Sequence[Record]]]) -> pa.T
                     "method": study.method,
                     "trial": record.number,
                     "status": outcome.status,
+                    "eligible": record.eligible,
                     "cause": outcome.cause,
                     "remark": outcome.remark,
                     "steps_taken": outcome.steps,

@@ -13,16 +13,16 @@ from ray_ood.runs.records import FAILURE, RECORDS, Record, read_records
 from ray_ood.runs.run import Run
 from ray_ood.runs.status import Phase
 from ray_ood.runs.trial_log import Entry, TrialLog
-from ray_ood.search import optuna_study
 from ray_ood.search.decision import rule_of
 from ray_ood.search.final_seeds import FinalSeeds
 from ray_ood.search.jobs import Fault, Job, TrainJob
+from ray_ood.search.proposals import Proposer
 from ray_ood.search.resources import most_at_once, split_into_packs, wave_size
 from ray_ood.search.starts import inherited_needs, keep_start
 from ray_ood.search.winners import ScoreJob
 from ray_ood.training.family import family_of
 from ray_ood.training.scoreboard import RUNGS, Pruner
-from ray_ood.training.study import Params, Study
+from ray_ood.training.study import Study
 from ray_ood.training.trial import TrialConfig
 
 # The clocks of two nodes differ by less.
@@ -51,8 +51,9 @@ class StudyRunner:
         self.study, self.experiment, self.dataset, self.run = study, experiment, dataset, run
         self.search, self.slots = experiment.search, slots
         self.deadline = self.search.hours and time.time() + self.search.hours * 3600
-        self.trial_log = TrialLog(run.jobs(study.name))
-        self.budget = study.budget(self.search.trials)
+        self.trial_log = TrialLog(run.jobs(study.name), study)
+        self.proposer = Proposer(study, self.trial_log, self.search)
+        self.budget = self.proposer.budget
         typical = study.trial(study.defaults())
         self.rolling = family_of(typical.model).is_heavy(typical.model)
         self.pack_size = self._limit(typical)
@@ -178,21 +179,13 @@ class StudyRunner:
             self.waiting.extend(final_seeds.seed_jobs(self._job))
             self.waiting.extend(final_seeds.partner_jobs(self._job, self._limit))
 
-    def _points(self) -> list[Params]:
-        entries = self.trial_log.entries
-        count = min(self.wave, self.budget - len(entries))
-        if (points := self.study.points(self.search.trials)) is not None:
-            asked = [entry.params[n - entry.numbers[0]] for n, entry in enumerate(entries)]
-            return [point for point in points if point not in asked][:count]
-        records = self.trial_log.records
-        return optuna_study.ask(self.study, records, len(entries), count, self.search.seed)
-
     def _next_wave(self) -> list[Job]:
-        points = self._points()
+        points = self.proposer.next(self.wave)
         trials = [self.study.trial(point) for point in points]
         packs = split_into_packs(trials, [self._limit(trial) for trial in trials], self.slots)
+        rivals = [record for record in self.trial_log.records if record.eligible]
         history = [
-            [r.outcome.rungs[rung] for r in self.trial_log.records if len(r.outcome.rungs) > rung]
+            [r.outcome.rungs[rung] for r in rivals if len(r.outcome.rungs) > rung]
             for rung in range(RUNGS)
         ]
         params = [[points[place] for place in pack] for pack in packs]
