@@ -101,6 +101,17 @@ def tune(
             "DIR", "The run's folder. A run that is already there is resumed.", "runs/EXPERIMENT"
         ),
     ] = None,
+    trials: Annotated[
+        int | None, option("N", "The number of trials in each study.", "search.trials")
+    ] = None,
+    from_run: Annotated[
+        One,
+        typer.Option(
+            "--from",
+            metavar="RUN",
+            help="Begin with this run's best settings. It may be of another model or dataset.",
+        ),
+    ] = None,
     restart: Annotated[
         Many, option("NAME", "Delete this study's trials and start it again.", repeat=True)
     ] = None,
@@ -120,6 +131,8 @@ def tune(
         out=out,
         methods=method,
         overrides=overrides,
+        trials=trials,
+        from_run=from_run,
         restart=restart,
         dry_run=dry_run,
         verbose=verbose,
