@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ray_ood.evaluation.selection import RULES
+from ray_ood.evaluation.selection import rule_of_study
 
 
 def recommend(studies: Mapping[str, Mapping[str, Any]]) -> str | None:
@@ -13,7 +13,6 @@ def recommend(studies: Mapping[str, Mapping[str, Any]]) -> str | None:
     """
 
     def rank(name: str) -> tuple[float, float]:
-        rule, metrics = RULES[studies[name]["selection"]], studies[name]["validation"]
-        return metrics[rule.name], metrics[rule.tie_break]
+        return rule_of_study(studies[name]).rank(studies[name]["validation"])
 
     return max((name for name in studies if studies[name]["validation"]), key=rank, default=None)
