@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ray_ood.api.audit import audit
     from ray_ood.api.catalogue import catalogue
     from ray_ood.api.check import check
+    from ray_ood.api.estimator import RobustClassifier
     from ray_ood.api.export import export
     from ray_ood.api.predict import load, predict
     from ray_ood.api.prepare import embed, prepare
@@ -32,6 +33,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Method",
     "Move",
+    "RobustClassifier",
     "Stage",
     "Step",
     "UserError",
@@ -67,8 +69,9 @@ _HOMES = {
     "count_gpus": "tune.count_gpus",
     "list": "catalogue.catalogue",
 }
-# What a user's own method is made of.
+# The estimator, and what a user's own method is made of.
 _PARTS = {
+    "RobustClassifier": "api.estimator",
     "Method": "methods.base",
     "Move": "methods.base",
     "Stage": "methods.base",

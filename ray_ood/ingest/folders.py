@@ -128,6 +128,8 @@ def _labelled(
         if found.label in found.columns
         else "it is not in a class folder"
     )
+    weight = found.options.weight
+    counts = found.cells.parse_numbers(weight).values != 0 if weight else np.ones(len(files), bool)
     rows: list[int] = []
     hidden: dict[str, list[str]] = {}
     for row, (file, split) in enumerate(zip(files, found.splits, strict=True)):
@@ -137,6 +139,8 @@ def _labelled(
             hidden.setdefault(split, []).append(file)
         elif blank[row]:
             skipped[file] = no_label
+        elif not counts[row]:
+            skipped[file] = f"its {weight} is 0"
         else:
             rows.append(row)
     for split, names in hidden.items():

@@ -42,12 +42,28 @@ class Decision(BaseModel):
         """
         if self.threshold is None or self.positive is None:
             return np.asarray(np.asarray(logits).argmax(-1))
-        threshold = np.full(len(logits), self.threshold)
-        if self.per_attribute and attribute is not None:
-            for code, own in self.per_attribute.thresholds.items():
-                threshold[attribute == code] = own
-        above = self.probabilities(logits)[..., self.positive] >= threshold
+        above = self.probabilities(logits)[..., self.positive] >= self._thresholds(attribute)
         return np.where(above, self.positive, 1 - self.positive)
+
+    def _thresholds(self, attribute: np.ndarray | None) -> np.ndarray:
+        if self.per_attribute is None or attribute is None:
+            return np.array(self.threshold)
+        thresholds = np.full(len(attribute), self.threshold)
+        for code, own in self.per_attribute.thresholds.items():
+            thresholds[attribute == code] = own
+        return thresholds
+
+    def shifted_probabilities(
+        self, logits: np.ndarray, attribute: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Probabilities whose odds are shifted so that the largest is the class of `decide`."""
+        if self.threshold is None or self.positive is None:
+            return Decision(scale=self.scale).probabilities(logits)
+        threshold = self._thresholds(attribute).clip(1e-300, 1 - 1e-16)
+        odds = self.probabilities(logits)
+        odds[..., self.positive] *= 1 - threshold
+        odds[..., 1 - self.positive] *= threshold
+        return np.asarray(odds / odds.sum(-1, keepdims=True))
 
     def turning_point(self) -> float:
         """With two classes, the positive one's probability at which the prediction changes."""

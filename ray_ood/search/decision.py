@@ -122,7 +122,7 @@ def _per_attribute(decision: Decision, rule: Rule, logits: np.ndarray, labels: L
 
 
 def fit_and_score(
-    asked: DecisionSettings, logits: Logits, dataset: Dataset, rule: Rule = RULES["accuracy"]
+    asked: DecisionSettings, logits: Logits, dataset: Dataset, rule: Rule
 ) -> tuple[Decision, dict[str, Any]]:
     """The saved model's decision, and the metrics of `winner.json`. Each seed is fitted anew."""
     positive = positive_of(asked, dataset)

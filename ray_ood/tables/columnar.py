@@ -108,7 +108,7 @@ def read_object(source: Any, request: Request) -> Part:
     if is_ray_dataset(source):
         return _read_ray(in_order(source), request)
     if is_frame(source):
-        name, table = "the DataFrame", _from_pandas(source)
+        name, table = "the DataFrame", from_frame(source)
     elif isinstance(source, pa.Table):
         name, table = "the table", source
     elif isinstance(getattr(getattr(source, "data", None), "table", None), pa.Table):
@@ -141,7 +141,7 @@ def _read_ray(ordered: Any, request: Request) -> Part:
     return replace(_part("the Ray Dataset", fields, tables, request), is_columnar=False)
 
 
-def _from_pandas(frame: Any) -> pa.Table:
+def from_frame(frame: Any) -> pa.Table:
     if named := [n for n in frame.index.names if n is not None and n not in frame.columns]:
         frame = frame.reset_index(named)
     columns = []
