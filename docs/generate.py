@@ -26,6 +26,7 @@ SECTIONS: dict[str, type[Settings]] = {
     "inference": InferenceSettings,
     "decision": sections.DecisionSettings,
     "resources": sections.ResourceSettings,
+    "tracking": sections.TrackingSettings,
 }
 MEANINGS = {
     "embed.backbone": "Train on the features of this frozen [backbone](backbones.md). Data that "
@@ -110,6 +111,8 @@ MEANINGS = {
     "the best specificity.",
     "decision.specificity": "Take the threshold that reaches this specificity on validation with "
     "the best sensitivity.",
+    "tracking.mlflow": "The address of an MLflow server to [log the search to](mlflow.md).",
+    "tracking.experiment": "The MLflow experiment. If unset, the name of the run's folder.",
     "resources.ray": "`false` runs the search [in this process](ray.md#without-ray), without Ray. "
     "It cannot be combined with `workers`.",
     "resources.workers": "The Ray Train workers that share each trial. With 0, a trial trains in "

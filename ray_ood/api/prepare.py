@@ -4,10 +4,12 @@ import os
 from dataclasses import replace
 from typing import Any, Unpack
 
-from ray_ood.config.files import Overrides, parse_overrides
+from ray_ood.config.files import Overrides, one_line, parse_overrides
 from ray_ood.config.sections import EmbedSettings, ResourceSettings
 from ray_ood.data.dataset import Dataset, read_manifest
 from ray_ood.data.manifest import MANIFEST
+from ray_ood.data.pins import without_path
+from ray_ood.data.preparation import keep_preparation, preparation
 from ray_ood.data.preprocessing import Preprocessing
 from ray_ood.data.writer import check_target, write_dataset
 from ray_ood.datasets import BENCHMARKS, read_benchmark
@@ -141,6 +143,8 @@ def prepare(
     rows = read_benchmark(name, path, parse_overrides(settings))
     folder = Folder.at(out or f"data/{name}").as_private_as(*filter(None, [path]))
     dataset = write_dataset(rows, folder)
+    recipe = [f"{key}={one_line(value)}" for key, value in parse_overrides(settings).items()]
+    keep_preparation(folder, ["prepare", name, *recipe], {"source": path})
     print_groups(dataset)
     return dataset.folder.uri
 
@@ -208,7 +212,9 @@ def _prepare_own(name: str, source: Any, out: Location | None, given: dict[str, 
     folder = Folder.at(out or f"data/{prepared.source.description.name}")
     if earlier := _first_format_steps(folder):
         prepared = _read_as_before(name, source, given, earlier)
-    dataset = write_dataset(prepared.source, folder.as_private_as(*prepared.read))
+    folder = folder.as_private_as(*prepared.read)
+    dataset = write_dataset(prepared.source, folder)
+    keep_preparation(folder, ["prepare", name], {"source": source} | given)
     print_prepared(dataset, prepared.columns, prepared.remarks, prepared.warnings)
     return dataset.folder.uri
 
@@ -253,9 +259,10 @@ def embed(data: Location, *, backbone: str, out: Location, max_tokens: int | Non
 
     request = EmbedSettings.parse({"backbone": backbone, "max_tokens": max_tokens}, "")
     embedding = Embedding(Dataset.open(Folder.at(data)), request.backbone, request.max_tokens)
-    dataset = embedding.write(
-        Folder.at(out).as_private_as(data), choose_executor(ResourceSettings()).embed
-    )
+    folder = Folder.at(out).as_private_as(data)
+    dataset = embedding.write(folder, choose_executor(ResourceSettings()).embed)
+    options = {"backbone": without_path(backbone), "max_tokens": max_tokens}
+    keep_preparation(folder, ["embed", "PREPARED"], options, preparation(Folder.at(data)))
     views = [f"{name} ({shape[0]})" for name, shape in dataset.manifest.inputs.views.items()]
     say(f"Wrote {dataset.folder}. Views, the default first: {', '.join(views)}.")
     return dataset.folder.uri

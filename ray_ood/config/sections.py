@@ -132,6 +132,20 @@ class ResourceSettings(Settings):
         return self
 
 
+class TrackingSettings(Settings):
+    mlflow: str | None = None
+    experiment: str | None = None
+
+    @model_validator(mode="after")
+    def _no_credentials(self) -> Self:
+        if "@" in (self.mlflow or "") or "?" in (self.mlflow or ""):
+            raise ValueError(
+                "the address is saved with the run, so it cannot hold credentials or options. Set "
+                "MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
+            )
+        return self
+
+
 class EmbedSettings(Settings):
     backbone: str
     max_tokens: int | None = setting(None, ge=4)
