@@ -14,10 +14,11 @@ from PIL import Image
 
 import ray_ood
 from ray_ood.data.images import as_png
-from ray_ood.data.manifest import Description, Inputs
+from ray_ood.data.manifest import MANIFEST, Description, Inputs
 from ray_ood.data.writer import Rows, Source, write_dataset
 from ray_ood.datasets.mnist import read_mnist
 from ray_ood.io.storage import Folder
+from ray_ood.runs import RESULTS
 
 TEXT, TABLE, IMAGES = ("phrase", "mark"), ("column", "gaps"), ("patch", "tint")
 KINDS = (*TEXT, *TABLE, *IMAGES)
@@ -135,6 +136,16 @@ class Case:
         return ray_ood.prepare(
             "table", source=given, label="label", split="split", out=out, **options
         )
+
+    def run(self, sources: Path, work: Path, attribute: bool = False, **options: object) -> Path:
+        """The run of a default `tune`. What `work` already holds of it is used again."""
+        name = self.name + "-true" * attribute + "".join(f"-{key}" for key in options)
+        data, run = work / "data" / name, work / "runs" / name
+        if not (data / MANIFEST).exists():
+            self.prepare(sources, data, attribute, **options)
+        if not (run / RESULTS).exists():
+            ray_ood.tune(data, out=run, overrides=self.overrides)
+        return run
 
 
 def development() -> list[Case]:
