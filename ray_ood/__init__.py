@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ray_ood.api.catalogue import catalogue
     from ray_ood.api.check import check
     from ray_ood.api.estimator import RobustClassifier
+    from ray_ood.api.diagnose import diagnose
     from ray_ood.api.export import export
     from ray_ood.api.predict import load, predict
     from ray_ood.api.prepare import embed, prepare
@@ -41,6 +42,7 @@ __all__ = [
     "audit",
     "check",
     "count_gpus",
+    "diagnose",
     "embed",
     "export",
     "load",
@@ -61,6 +63,7 @@ _HOMES = {
     "tune": "tune.tune",
     "status": "status.status",
     "report": "report.report",
+    "diagnose": "diagnose.diagnose",
     "predict": "predict.predict",
     "load": "predict.load",
     "audit": "audit.audit",

@@ -12,6 +12,7 @@ from ray_ood.auditing import truth
 from ray_ood.auditing.gates import Gates
 from ray_ood.auditing.model import ModelColumns, Outputs, ScoreColumns
 from ray_ood.auditing.predictions import Classes, check_unlabelled
+from ray_ood.auditing.slices import table_slices
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.labels import Labels
 from ray_ood.data.manifest import MANIFEST
@@ -22,6 +23,7 @@ from ray_ood.evaluation.positives import Detection
 from ray_ood.evaluation.support import without_rows
 from ray_ood.io.events import note
 from ray_ood.io.storage import Folder
+from ray_ood.reporting.terminal.diagnosis import print_slices
 from ray_ood.reporting.terminal.metrics import print_audit
 from ray_ood.tables import Coding, Table, TableSource, open_table
 from ray_ood.tables.derived import check_variation, possible_columns, with_derived
@@ -44,6 +46,7 @@ def audit(
     max_equal_opportunity: float | None = None,
     max_demographic_parity: float | None = None,
     skip_unlabelled: bool = False,
+    find_slices: bool = False,
     json: bool = False,
     unknown: str | float | Sequence[str | float] | None = None,
     exact: str | Sequence[str] | None = None,
@@ -87,6 +90,9 @@ def audit(
         The largest gap between attributes that may pass, as 0.05 or 5.
     skip_unlabelled : bool, default False
         Apply those bounds even if most rows have no label.
+    find_slices : bool, default False
+        Search the other columns for short rules under which the model fails. The result's
+        `slices` lists them, worst first.
     json : bool, default False
         Print the metrics as JSON instead of tables.
     unknown, exact, ignore_case, columns, sheet, decimal : optional
@@ -176,12 +182,17 @@ def audit(
         metrics = with_intervals(_metrics(outputs, labels, shares), labels)
 
     metrics |= {"unlabelled": unlabelled} | gates.judge(metrics)
+    if find_slices:
+        ours = [model.prediction, *model.scores, *weights]
+        metrics["slices"] = table_slices(table, rows, label, ours, labels, outputs.prediction)
     for subject in without_rows(labels):
         note(f"{subject} no rows, so the audit cannot measure the model there.")
     if json:
         print(json_module.dumps(metrics, indent=1))
     else:
         print_audit(metrics)
+        if find_slices:
+            print_slices(metrics["slices"])
     return metrics
 
 

@@ -8,6 +8,7 @@ import typer
 import ray_ood
 from ray_ood.cli import data
 from ray_ood.cli.data import Many, One, given, option, switch
+from ray_ood.cli.diagnose import diagnose
 from ray_ood.io.exiting import command
 
 app = typer.Typer(
@@ -172,6 +173,7 @@ def report(
     ray_ood.report(**given(locals()))
 
 
+app.command()(diagnose)
 app.command()(data.predict)
 app.command()(data.audit)
 

@@ -306,6 +306,10 @@ def audit(
         bool,
         switch("--skip-unlabelled", "Apply those bounds even if most rows have no label."),
     ] = False,
+    find_slices: Annotated[
+        bool,
+        switch("--find-slices", "Search the other columns for rules under which the model fails."),
+    ] = False,
     json: Annotated[bool, switch("--json", "Print the metrics as JSON.")] = False,
     unknown: Unknown = None,
     exact: Exact = None,
