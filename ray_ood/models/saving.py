@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
 from ray_ood.config.plugins import Plugin
-from ray_ood.config.sections import ModelSettings
+from ray_ood.config.sections import TREES, ModelSettings
 from ray_ood.data.manifest import Description, Embedded, Inputs
 from ray_ood.data.pins import without_paths
 from ray_ood.data.preprocessing import Preprocessing
@@ -19,6 +19,7 @@ from ray_ood.io import checksums
 from ray_ood.io.storage import Folder
 from ray_ood.models.backbones import rebuild_backbone
 from ray_ood.models.classifier import Classifier, Pretrained
+from ray_ood.models.forest import Columns, Forest, Trees
 from ray_ood.models.plugged import Plugged, saved_plugin
 
 FORMAT = 2
@@ -73,7 +74,7 @@ class Decision(BaseModel):
 
 @dataclass(frozen=True)
 class SavedModel:
-    classifier: Classifier
+    classifier: Classifier | Forest
     settings: ModelSettings
     inputs: Inputs
     classes: list[str]
@@ -97,17 +98,32 @@ def save_model(
     data: Description,
 ) -> None:
     """Save `weights`, which fit a single classifier of the same kind as `model`."""
-    description: dict[str, Any] = {
+    description = _describe(settings, data)
+    if isinstance(model.encoder, Pretrained):
+        description["architecture"] = model.encoder.backbone.architecture
+    if isinstance(model.encoder, Plugged):
+        model.encoder.save_code(folder)
+    _write(folder, weights, description)
+
+
+def save_forest(
+    folder: Folder, weights: Mapping[str, Tensor], settings: ModelSettings, data: Description
+) -> None:
+    """Save `weights`, which are the arrays of some `Trees`."""
+    _write(folder, weights, _describe(settings, data))
+
+
+def _describe(settings: ModelSettings, data: Description) -> dict[str, Any]:
+    return {
         "model": settings.model_dump(),
         "inputs": data.inputs.model_dump(),
         "classes": data.classes,
         "data": {"name": data.public_name, "origin": data.origin},
         **data.model_dump(mode="json", include={"preprocessing", "embedded"}),
     }
-    if isinstance(model.encoder, Pretrained):
-        description["architecture"] = model.encoder.backbone.architecture
-    if isinstance(model.encoder, Plugged):
-        model.encoder.save_code(folder)
+
+
+def _write(folder: Folder, weights: Mapping[str, Tensor], description: dict[str, Any]) -> None:
     folder.write(WEIGHTS, pack_tensors(weights))
     folder.write_json(DESCRIPTION, FORMAT, without_paths(description)[0])
 
@@ -144,22 +160,51 @@ def load_model(folder: Folder, trust_code: bool | Plugin = False) -> SavedModel:
         data = Description.model_validate(description | {"name": ""})
     except (KeyError, ValidationError) as error:
         raise folder.damaged(DESCRIPTION, "it does not describe a model", _FIX) from error
-    inputs = data.inputs
-    backbone = None
-    if settings.is_backbone:
-        backbone = rebuild_backbone(settings.name, inputs.kind, architecture)
-    plugin = saved_plugin(folder, settings.name, trust_code)
-    classifier = Classifier(settings, inputs, len(description["classes"]), backbone, plugin=plugin)
-    try:
-        classifier.load_state_dict(load_weights(folder), assign=True)
-    except RuntimeError as error:
-        raise UserError(f"{folder / WEIGHTS} is damaged, or belongs to another model.") from error
+    classifier: Classifier | Forest
+    if settings.name == TREES:
+        classifier = _load_forest(folder, settings, data)
+    else:
+        classifier = _load_classifier(folder, settings, data, architecture, trust_code)
     return SavedModel(
         classifier.eval(),
         settings,
-        inputs,
+        data.inputs,
         data.classes,
         decision,
         data.preprocessing,
         data.embedded,
     )
+
+
+def _load_classifier(
+    folder: Folder,
+    settings: ModelSettings,
+    data: Description,
+    architecture: dict[str, Any],
+    trust_code: bool | Plugin,
+) -> Classifier:
+    backbone = None
+    if settings.is_backbone:
+        backbone = rebuild_backbone(settings.name, data.inputs.kind, architecture)
+    plugin = saved_plugin(folder, settings.name, trust_code)
+    classifier = Classifier(settings, data.inputs, len(data.classes), backbone, plugin=plugin)
+    try:
+        classifier.load_state_dict(load_weights(folder), assign=True)
+    except RuntimeError as error:
+        raise _not_its_weights(folder) from error
+    return classifier
+
+
+def _load_forest(folder: Folder, settings: ModelSettings, data: Description) -> Forest:
+    columns = Columns.of(data, settings.view)
+    try:
+        trees = Trees.from_tensors(load_weights(folder))
+    except KeyError as error:
+        raise _not_its_weights(folder) from error
+    if not trees.fit(columns, len(data.classes)):
+        raise _not_its_weights(folder)
+    return Forest(trees, columns)
+
+
+def _not_its_weights(folder: Folder) -> UserError:
+    return UserError(f"{folder / WEIGHTS} is damaged, or belongs to another model.")

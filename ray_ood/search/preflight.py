@@ -115,7 +115,7 @@ def check_studies(experiment: Experiment, dataset: Dataset) -> None:
             given, family = inputs, family_of(trial.model)
             if experiment.embed:  # The views are not known until the backbone has run.
                 given = Inputs(kind="features", views={trial.model.view or "features": (1,)})
-            if objection := family.objection(trial.method, given, trial.model):
+            if objection := family.objection(trial, given):
                 raise UserError(f"{study.name} cannot run here: {objection}.")
             if not trial.groups and (lacking := sorted(trial.needs("train") - known)):
                 usable = [
@@ -123,7 +123,7 @@ def check_studies(experiment: Experiment, dataset: Dataset) -> None:
                     for name, other in METHODS.items()
                     if other.needs(other.Config()) <= known
                     and not other.fitted_on_validation()
-                    and not family.objection(other, given, trial.model)
+                    and not family.objection(replace(trial, method_name=name, settings={}), given)
                 ]
                 raise UserError(
                     f"{study.name} needs the {lacking[0]} of training rows, which "

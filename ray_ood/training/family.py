@@ -1,26 +1,28 @@
 """A model family: all that a search needs in order to train, save and score one kind of model.
 
-Torch modules are the one family so far. The search reaches them only through `ModelFamily`.
+Torch modules are one family, and boosted trees another. The search reaches them only through
+`ModelFamily`.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor, nn
 
-from ray_ood.config.sections import HEADS, ModelSettings
+from ray_ood.config.sections import HEADS, TREES, ModelSettings
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.manifest import Inputs
 from ray_ood.errors import UserError, unknown
 from ray_ood.evaluation.selection import RULES, Rule
 from ray_ood.io.events import note
 from ray_ood.io.storage import Folder
-from ray_ood.methods.base import Inferred, Method
-from ray_ood.models.classifier import build_classifier, check_own_model, feature_views
+from ray_ood.methods.base import Inferred
+from ray_ood.models.classifier import Classifier, build_classifier, check_own_model, feature_views
 from ray_ood.models.saving import load_model, save_model
+from ray_ood.training.boosting.family import OWN_KEYS, TreesFamily
 from ray_ood.training.forward import SplitForward, resolve_precision
 from ray_ood.training.learner import FINDER, under
 from ray_ood.training.loop import JobContext, Loop
@@ -55,8 +57,14 @@ class Fitted(Protocol):
 
 
 class ModelFamily(Protocol):
-    def objection(self, method: type[Method], inputs: Inputs, model: ModelSettings) -> str | None:
-        """Why this model cannot be trained by that method on such inputs, if it cannot."""
+    def defaults(self) -> dict[str, dict[str, Any]]:
+        """By section, the values and ranges that it takes where an experiment gives none."""
+
+    def unread(self, model: ModelSettings) -> set[str]:
+        """The dotted keys of `model`, `optimizer` and `training` that only other families read."""
+
+    def objection(self, trial: TrialConfig, inputs: Inputs) -> str | None:
+        """Why the trial's method cannot train its model on such inputs, if it cannot."""
 
     def check(
         self, study: str, trial: TrialConfig, dataset: Dataset, embedded: Inputs | None
@@ -82,6 +90,9 @@ class ModelFamily(Protocol):
         start: Folder | None,
     ) -> Fitted:
         """Train `trials`, from their checkpoint if there is one, or else from the model `start`."""
+
+    def average(self, models: Iterable[Weights]) -> dict[str, Tensor]:
+        """The weights of one model that is the average of these."""
 
     def logits(
         self,
@@ -119,8 +130,14 @@ class _FittedModules:
 class TorchFamily:
     """Heads, the small CNN, backbones and users' own modules, which the one loop trains."""
 
-    def objection(self, method: type[Method], inputs: Inputs, model: ModelSettings) -> str | None:
-        return method.objection(inputs, model)
+    def defaults(self) -> dict[str, dict[str, Any]]:
+        return {}
+
+    def unread(self, model: ModelSettings) -> set[str]:
+        return OWN_KEYS
+
+    def objection(self, trial: TrialConfig, inputs: Inputs) -> str | None:
+        return trial.method.objection(inputs, trial.model)
 
     def check(
         self, study: str, trial: TrialConfig, dataset: Dataset, embedded: Inputs | None
@@ -185,6 +202,15 @@ class TorchFamily:
             context.report(loop.progress(1.0))
         return _FittedModules(loop)
 
+    def average(self, models: Iterable[Weights]) -> dict[str, Tensor]:
+        """A running mean, so that what the models share stays exact, and only two are in memory."""
+        mean: dict[str, Tensor] = {}
+        for count, weights in enumerate(models, 1):
+            for name, tensor in weights.items():
+                if mean.setdefault(name, tensor).is_floating_point():
+                    mean[name] = mean[name].lerp(tensor, 1 / count)
+        return mean
+
     def logits(
         self,
         trial: TrialConfig,
@@ -195,6 +221,7 @@ class TorchFamily:
         weights: Weights | None = None,
     ) -> dict[str, np.ndarray]:
         model = load_model(folder, trial.model_plugin or False).classifier
+        assert isinstance(model, Classifier)
         if weights is not None:
             model.load_state_dict(weights)
         feed = context.feed(dataset.viewed(None if trial.model.is_backbone else trial.model.view))
@@ -207,4 +234,4 @@ class TorchFamily:
 
 def family_of(model: ModelSettings) -> ModelFamily:
     """The one place that asks which family a model belongs to."""
-    return TorchFamily()
+    return TreesFamily() if model.name == TREES else TorchFamily()

@@ -1,0 +1,67 @@
+"""Finds the threshold between two classes at which a selection rule is highest on validation."""
+
+import numpy as np
+
+from ray_ood.data.labels import Labels
+from ray_ood.evaluation.selection import Rule
+
+_CUTS_FOR_A_CLASS = 256
+MODE = "plain"
+
+
+class ThresholdSearch:
+    """Holds the cells of validation rows whose accuracies the rule reads. They may overlap."""
+
+    def __init__(self, rule: Rule, labels: Labels) -> None:
+        self.by_mean, self.label = rule.name.endswith("mean"), labels.label
+        if rule.needs == "identity":
+            cells, self.rows = labels.identity_groups().reshape(-1, len(labels)).nonzero()
+        else:
+            codes = {"attribute": labels.group, "environment": labels.environment}
+            cell = labels.inferred if rule.inferred else codes.get(rule.needs or "", labels.label)
+            assert cell is not None
+            self.rows = np.flatnonzero(cell >= 0)
+            cells = cell[self.rows]
+        self.cells = np.unique(cells, return_inverse=True)[1]
+        weight = np.ones(len(self.rows)) if labels.weight is None else labels.weight[self.rows]
+        self.shares = weight / np.bincount(self.cells, weight)[self.cells]
+        self.sizes = np.bincount(self.cells)
+
+    @classmethod
+    def of(cls, rule: Rule, labels: Labels) -> "ThresholdSearch | None":
+        """None for a rule that reads no threshold, or for rows that cannot place one."""
+        helps = len(labels.classes) == 2 and labels.class_counts().all()
+        return cls(rule, labels) if helps and not rule.ranks and rule.name != "accuracy" else None
+
+    def best(self, scores: np.ndarray) -> float:
+        """The score above which to predict the second class."""
+        cuts = self._cuts(scores)
+        accuracies = self._accuracies(scores, cuts)
+        mean = accuracies.mean(0)
+        if MODE == "expected":
+            a = accuracies
+            n = self.sizes[:, None]
+            m = (a * n + 0.5) / (n + 1)
+            d = np.sqrt(m * (1 - m) / (n + 2))
+            z = np.random.default_rng(0).standard_normal((32, len(a), 1))
+            z = np.concatenate([z, -z])
+            return float(cuts[(m + d * z).min(1).mean(0).argmax()]) if not self.by_mean else float(cuts[mean.argmax()])
+        keys = (-np.abs(cuts), mean) if self.by_mean else (-np.abs(cuts), mean, accuracies.min(0))
+        return float(cuts[np.lexsort(keys)[-1]])
+
+    def _cuts(self, scores: np.ndarray) -> np.ndarray:
+        """0, and each class's quantiles. Each lies between two rows, so that rounding moves none."""
+        values, shares = np.unique(scores), np.linspace(0, 1, _CUTS_FOR_A_CLASS)
+        own = [np.sort(scores[self.label == k]) for k in (0, 1)]
+        chosen = np.concatenate([s[(shares * (len(s) - 1)).astype(int)] for s in own])
+        places = values.searchsorted(chosen)
+        places = places[places < len(values) - 1]
+        return np.unique(np.append((values[places] + values[places + 1]) / 2, 0.0))
+
+    def _accuracies(self, scores: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+        """[cells, cuts]. As a cut passes a row, the row turns right or wrong by its class."""
+        width, positive = len(cuts) + 1, self.label[self.rows] == 1
+        places = self.cells * width + cuts.searchsorted(scores[self.rows])
+        turns = np.bincount(places, np.where(positive, -self.shares, self.shares), len(self.sizes) * width)
+        at_first = np.bincount(self.cells, self.shares * positive)
+        return np.asarray(at_first[:, None] + turns.reshape(-1, width).cumsum(1)[:, :-1]).round(9)
