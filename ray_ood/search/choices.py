@@ -1,16 +1,18 @@
 """What to search on a dataset that comes with no experiment. Test rows play no part in it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ray_ood.config.plugins import is_plugin
-from ray_ood.config.sections import HEADS, OWN_MODELS, ModelSettings
+from ray_ood.config.sections import HEADS, OWN_MODELS, TREES, ModelSettings
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.labels import Labels
 from ray_ood.evaluation.positives import positive_class
 from ray_ood.evaluation.support import MEASURABLE_ROWS, Support
+from ray_ood.training.family import family_of
 
 _FROZEN = {"images": "facebook/dinov2-small", "text": "sentence-transformers/all-MiniLM-L6-v2"}
 _FINE_TUNED = {"images": "facebook/dinov2-small", "text": "distilbert/distilbert-base-uncased"}
@@ -62,7 +64,7 @@ def _from_scratch(rows: int, name: str) -> dict[str, Any]:
     }
 
 
-def _on_a_table(rows: int, name: str, classes: int) -> dict[str, Any]:
+def on_a_table(rows: int, name: str, classes: int) -> dict[str, Any]:
     """A table's features lie in [-1, 1] already. Standardised, a rare category would be huge."""
     linear, width = name == "linear", min(max(32, 2 * classes), 256)
     return {
@@ -78,6 +80,15 @@ def _on_a_table(rows: int, name: str, classes: int) -> dict[str, Any]:
     }
 
 
+def on_trees(dataset: Dataset, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The family's own ranges. Balanced batches already give the best threshold for a mean."""
+    sections = family_of(ModelSettings(name=TREES)).defaults()
+    by_mean = str(overrides.get("search.select")).endswith("mean")
+    tuned = len(dataset.manifest.classes) == 2 and not by_mean
+    sections["model"] = {"name": TREES, **sections["model"], "tune_threshold": tuned}
+    return sections | {"search": {"trials": 8}}
+
+
 def _fine_tuning() -> dict[str, Any]:
     return {
         "optimizer": {
@@ -91,8 +102,18 @@ def _fine_tuning() -> dict[str, Any]:
     }
 
 
-def choose_model(dataset: Dataset, gpus: int, name: str | None, backbone: str | None) -> Choice:
-    """The model with its ranges. `name` and `backbone` are the user's wishes, if any."""
+def choose_model(dataset: Dataset, gpus: int, overrides: Mapping[str, Any]) -> Choice:
+    """The model with its ranges, which depend on it. `better_model` may yet put trees in its place."""
+    name, backbone = (
+        value if isinstance(value := overrides.get(key), str) else None
+        for key in ("model.name", "embed.backbone")
+    )
+    if name == TREES:
+        frozen = choose_model(dataset, gpus, {**overrides, "model.name": "linear"}).sections
+        sections = {"embed": frozen["embed"]} if "embed" in frozen else {}
+        sections |= on_trees(dataset, overrides)
+        sections["model"] |= {"view": view} if (view := frozen["model"].get("view")) else {}
+        return Choice(sections, f"{TREES}, as asked")
     manifest, rows = dataset.manifest, dataset.rows("train")
     kind = manifest.inputs.kind
     if kind in _FROZEN and not (name or backbone) and gpus and rows >= _ROWS_TO_FINE_TUNE:
@@ -124,9 +145,13 @@ def choose_model(dataset: Dataset, gpus: int, name: str | None, backbone: str | 
     else:
         name = "cnn" if gpus else "mlp"
         reason = f"for small images {'with' if gpus else 'without'} a GPU"
-    if manifest.preprocessing and manifest.preprocessing.features and name != "cnn":
-        return Choice(_on_a_table(rows, name, len(manifest.classes)), f"{name}, {reason}")
+    if is_table(dataset) and name != "cnn":
+        return Choice(on_a_table(rows, name, len(manifest.classes)), f"{name}, {reason}")
     return Choice({"model": {"name": name}, **_from_scratch(rows, name)}, f"{name}, {reason}")
+
+
+def is_table(dataset: Dataset) -> bool:
+    return bool((steps := dataset.manifest.preprocessing) and steps.features)
 
 
 def _several(codes: np.ndarray | None) -> bool:
@@ -168,6 +193,15 @@ def choose_methods(train: Labels, infers: bool) -> Choice:
     if inferring := [name for name, study in methods.items() if "groups" in study]:
         reason += f". For {' and '.join(inferring)}, a weak model infers the groups"
     return Choice({"methods": methods}, f"{', '.join(methods)}, since {reason}")
+
+
+def suited_to_trees(methods: Choice, overrides: Mapping[str, Any]) -> Choice:
+    """The same studies, with what each needs when a step reads all the rows."""
+    studies = {name: dict(study) for name, study in methods.sections["methods"].items()}
+    studies["erm"]["model"] = {"tune_threshold": False}
+    if "rcsv_u" in studies:  # Else the best and the worst row of each class would own every round.
+        studies["rcsv_u"] |= {"quantile": {"uniform": [0.05, 0.5], "default": 0.2}}
+    return Choice({"methods": studies}, methods.reason)
 
 
 def choose_rule(validation: Labels, infers: bool) -> Choice:

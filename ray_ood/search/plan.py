@@ -2,12 +2,13 @@
 
 import os
 import textwrap
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ray_ood.config.files import bundled, dump_yaml, parse_yaml
 from ray_ood.config.plugins import is_plugin
+from ray_ood.config.sections import TREES
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.manifest import MANIFEST
 from ray_ood.errors import UserError
@@ -16,7 +17,16 @@ from ray_ood.io.events import note
 from ray_ood.io.storage import Folder, Location
 from ray_ood.runs import PLAN
 from ray_ood.runs.experiment import FORMAT
-from ray_ood.search.choices import can_infer_groups, choose_methods, choose_model, choose_rule
+from ray_ood.search.choices import (
+    Choice,
+    can_infer_groups,
+    choose_methods,
+    choose_model,
+    choose_rule,
+    is_table,
+    suited_to_trees,
+)
+from ray_ood.search.families import better_model, with_fallbacks
 
 _TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".parquet", ".jsonl")
 
@@ -47,20 +57,31 @@ def _plugins(value: Any) -> set[str]:
 
 @dataclass(frozen=True)
 class Plan:
-    """A plan that was read from its file has no `reasons`."""
+    """`document` is the experiment to load, and `chosen` what `plan.yaml` holds of it.
+
+    A plan that was read from its file has no `reasons`.
+    """
 
     document: dict[str, Any]
+    chosen: dict[str, Any]
     reasons: list[str]
+    dataset: Dataset
+    overrides: Mapping[str, Any]
+    # The network of a table whose model is still open.
+    network: Choice | None = None
 
     @classmethod
     def choose(cls, dataset: Dataset, gpus: int, overrides: Mapping[str, Any]) -> "Plan":
-        """The ranges depend on the kind of model, so an override of that is heeded here."""
-        name, backbone = (
-            value if isinstance(value := overrides.get(key), str) else None
-            for key in ("model.name", "embed.backbone")
-        )
-        model = choose_model(dataset, gpus, name, backbone)
+        """A first plan, for which nothing is trained. Call `settled` before running it."""
+        model = choose_model(dataset, gpus, overrides)
+        is_open = is_table(dataset) and "model.name" not in overrides
+        return replace(cls._with(model, dataset, overrides), network=model if is_open else None)
+
+    @classmethod
+    def _with(cls, model: Choice, dataset: Dataset, overrides: Mapping[str, Any]) -> "Plan":
         methods = choose_methods(dataset.labels("train"), can_infer_groups(dataset, model))
+        if model.sections["model"]["name"] == TREES:
+            methods = suited_to_trees(methods, overrides)
         infers = any("groups" in study for study in methods.sections["methods"].values())
         choices = {
             "Model": model,
@@ -71,7 +92,15 @@ class Plan:
         for choice in choices.values():
             for key, section in choice.sections.items():
                 document[key] = document.get(key, {}) | section
-        return cls(document, [f"{subject}: {c.reason}." for subject, c in choices.items()])
+        reasons = [f"{subject}: {choice.reason}." for subject, choice in choices.items()]
+        return cls(document, document, reasons, dataset, overrides)
+
+    def settled(self, out: Folder, methods: Sequence[str] | None = None) -> "Plan":
+        """The plan that the run keeps, or else this one with the better model for a table."""
+        plan, dataset, overrides = self.unless_kept_in(out), self.dataset, self.overrides
+        if plan.network:
+            plan = self._with(better_model(dataset, plan.network, overrides), dataset, overrides)
+        return replace(plan, document=with_fallbacks(plan.chosen, dataset, methods, overrides))
 
     def unless_kept_in(self, out: Folder) -> "Plan":
         """A run goes on as it began, or as its user edited it, whatever would be chosen now."""
@@ -88,11 +117,11 @@ class Plan:
                 f"have read it and trust it, run: ray-ood tune {out / PLAN} --out {out}"
             )
         note(f"Using the settings in {out / PLAN}. Delete that file to have them chosen again.")
-        return Plan(document, [])
+        return Plan(document, document, [], self.dataset, self.overrides)
 
     def announce(self, running: list[str]) -> None:
         """Give the reasons. `running` names the studies to run, which may be other ones."""
-        others = running != list(self.document["methods"])
+        others = running != list(self.chosen["methods"])
         for reason in self.reasons:
             asked = others and reason.startswith("Methods:")
             note(f"Methods: {', '.join(running)}." if asked else reason)
@@ -106,7 +135,7 @@ class Plan:
             for line in ["ray-ood chose this experiment for the dataset.", *self.reasons]
             for part in textwrap.wrap("".join(c if c.isprintable() else " " for c in line), 98)
         )
-        out.write(PLAN, comment.encode() + dump_yaml(self.document))
+        out.write(PLAN, comment.encode() + dump_yaml(self.chosen))
         note(
             f"These choices are saved in {out / PLAN}. To try others, edit that file and run: "
             f"ray-ood tune {out / PLAN} --out NEW_RUN"

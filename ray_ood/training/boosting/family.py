@@ -1,9 +1,7 @@
 """Boosted trees as a `ModelFamily`."""
 
-import contextlib
-import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,7 @@ from ray_ood.data.dataset import Dataset
 from ray_ood.data.labels import Labels
 from ray_ood.data.manifest import Inputs
 from ray_ood.errors import UserError, unknown
-from ray_ood.evaluation.selection import RULES, Rule
+from ray_ood.evaluation.selection import Rule
 from ray_ood.io.storage import Folder
 from ray_ood.models.classifier import check_own_model
 from ray_ood.models.forest import Columns, Forest, Trees
@@ -75,8 +73,10 @@ class TreesFamily:
                 f"trees read a table or feature vectors, and the data holds {inputs.kind}. "
                 "Add `embed: {backbone: NAME}`, or choose another model"
             )
-        if objection := trial.method.objection(inputs, trial.model) or _needs_network(trial):
+        if objection := trial.method.objection(inputs, trial.model):
             return objection
+        if need := needs_network(trial):
+            return str(NeedsNetwork(need))
         return (fault := lightgbm_fault()) and f"{fault}, or set model.name to mlp"
 
     def check(
@@ -139,8 +139,8 @@ class TreesFamily:
         }
 
 
-def _needs_network(trial: TrialConfig) -> str | None:
-    """Try the method on a few made-up rows, and see whether it asks for more than their logits."""
+def needs_network(trial: TrialConfig) -> str | None:
+    """What the method does that trees do not allow, if anything. It is tried on made-up rows."""
     places = np.arange(_TRIED_ROWS)
     names = ("first", "second")
     labels = Labels(places % 2, places // 2 % 2, places // 4 % 2, names, names, names)
@@ -148,7 +148,7 @@ def _needs_network(trial: TrialConfig) -> str | None:
     try:
         _try_stages(trial, labels.keeping(trial.needs("train")), _TRIED_WIDTH, rows)
     except NeedsNetwork as error:
-        return str(error)
+        return error.what
     except Exception:  # A user's own method may fail on made-up rows. `preflight` tries real ones.
         if not trial.plugins:
             raise

@@ -52,7 +52,7 @@ class Boosting:
         self.dataset = self.dataset.with_cache(trial.training.cache_gb)
         self.table, self.labels = Table.of(self.dataset), trial.labels(self.dataset, "train")
         self.validation = self.dataset.labels("validation")
-        self.train_groups = self.dataset.labels("train").group_counts()
+        self.train_groups = self.dataset.labels("train").group_counts(weighted=True)
         if rule.inferred:  # Such a search is not even to log a metric that reads an attribute.
             self.validation = self.validation.keeping(())
         self.threshold = ThresholdSearch.of(rule, self.validation) if model.tune_threshold else None
@@ -130,6 +130,7 @@ class Boosting:
             if self.board.running and index == len(self.stages) - 1 and self._has_stalled():
                 self.board.outcomes[0].status = "complete"
             done = (sum(self.lengths[:index]) + stop) / sum(self.lengths)
+            self.context.evaluated(self.progress(done))
             if not self.board.running or done == 1:
                 return
             self._pause(objective, index, stop, done)

@@ -29,6 +29,7 @@ class NeedsNetwork(UserError):
 
     def __init__(self, what: str) -> None:
         super().__init__(f"it {what}, and trees give only logits. Set model.name to mlp")
+        self.what = what
 
 
 class _Unreadable(Tensor):
@@ -112,7 +113,9 @@ class Objective:
         self.size = size = len(labels)
         self.parts = {name: slice(i * size, (i + 1) * size) for i, name in enumerate(stage.samples)}
         chances = [row_probabilities(s, self.labels, stage.rows) for s in stage.samples.values()]
-        self.edges = [np.append(0, np.cumsum(chance)[:-1] * size).clip(0, size) for chance in chances]
+        self.edges = [
+            np.append(0, np.cumsum(chance)[:-1] * size).clip(0, size) for chance in chances
+        ]
         self.mean_draws = (size * np.sum(chances, axis=0)).astype(np.float32)
         self.slots = torch.arange(size * len(chances))
         classes = len(labels.classes)
@@ -152,13 +155,20 @@ class Objective:
         ids = torch.from_numpy(rows)
         drawn = torch.from_numpy(current.numpy().take(rows, axis=1)).requires_grad_()
         logits = (drawn if len(drawn) > 1 else nn.functional.pad(drawn, (0, 0, 1, 0))).T
-        model, share = cast(Classifier, _LogitsOnly(lambda _: logits)), Share(_INPUTS, ids, self.slots)
+        model, share = (
+            cast(Classifier, _LogitsOnly(lambda _: logits)),
+            Share(_INPUTS, ids, self.slots),
+        )
         step = Step(
             number, model, self.parts, lambda f: f(share), rows, self.labels, self._noise, _CPU
         )
         loss = self.stage.loss(step)
         if not isinstance(loss, Tensor) or loss.shape != ():
-            raise UserError("A method's loss must return a tensor of one number, as `.mean()` does.")
+            raise UserError(
+                "A method's loss must return a tensor of one number, as `.mean()` does."
+            )
+        if not loss.requires_grad:
+            raise UserError("A method's loss has no gradient. Compute it from `step.logits()`.")
         loss.backward()  # type: ignore[no-untyped-call]
         for optimizer in self.optimizers:
             optimizer.step(number, self.rounds)

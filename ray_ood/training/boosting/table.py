@@ -20,6 +20,12 @@ def blocks(dataset: Dataset, split: str) -> Iterator[np.ndarray]:
         yield dataset.inputs(split, np.arange(start, min(start + size, rows)))
 
 
+def fits_in_cache(dataset: Dataset) -> bool:
+    """Trees hold all the training rows' columns at once, whereas a network can stream them."""
+    columns = Columns.of(dataset.manifest, dataset.view)
+    return 4 * len(columns) * dataset.rows("train") <= dataset.cache_bytes
+
+
 @dataclass
 class Table:
     dataset: Dataset

@@ -4,6 +4,7 @@ import numpy as np
 
 from ray_ood.data.labels import Labels
 from ray_ood.evaluation.selection import Rule
+from ray_ood.evaluation.thresholds import best_threshold
 
 _CUTS_FOR_A_CLASS = 256
 MODE = "plain"
@@ -13,7 +14,7 @@ class ThresholdSearch:
     """Holds the cells of validation rows whose accuracies the rule reads. They may overlap."""
 
     def __init__(self, rule: Rule, labels: Labels) -> None:
-        self.by_mean, self.label = rule.name.endswith("mean"), labels.label
+        self.rule, self.labels, self.label = rule, labels, labels.label
         if rule.needs == "identity":
             cells, self.rows = labels.identity_groups().reshape(-1, len(labels)).nonzero()
         else:
@@ -31,10 +32,12 @@ class ThresholdSearch:
     def of(cls, rule: Rule, labels: Labels) -> "ThresholdSearch | None":
         """None for a rule that reads no threshold, or for rows that cannot place one."""
         helps = len(labels.classes) == 2 and labels.class_counts().all()
-        return cls(rule, labels) if helps and not rule.ranks and rule.name != "accuracy" else None
+        return cls(rule, labels) if helps else None
 
     def best(self, scores: np.ndarray) -> float:
         """The score above which to predict the second class."""
+        if self.rule.limit or self.rule.name == "accuracy":
+            return self._by_the_rule_itself(scores)
         cuts = self._cuts(scores)
         accuracies = self._accuracies(scores, cuts)
         mean = accuracies.mean(0)
@@ -45,9 +48,17 @@ class ThresholdSearch:
             d = np.sqrt(m * (1 - m) / (n + 2))
             z = np.random.default_rng(0).standard_normal((32, len(a), 1))
             z = np.concatenate([z, -z])
-            return float(cuts[(m + d * z).min(1).mean(0).argmax()]) if not self.by_mean else float(cuts[mean.argmax()])
-        keys = (-np.abs(cuts), mean) if self.by_mean else (-np.abs(cuts), mean, accuracies.min(0))
+            return float(cuts[(m + d * z).min(1).mean(0).argmax()])
+        keys = (-np.abs(cuts), mean, accuracies.min(0))
         return float(cuts[np.lexsort(keys)[-1]])
+
+    def _by_the_rule_itself(self, scores: np.ndarray) -> float:
+        name, positive = self.rule.name, 1 if self.rule.positive is None else self.rule.positive
+        metric = name if name in ("accuracy", "group_mean", "worst_class") else "worst_group"
+        # Any rising map onto (0, 1) serves as the positive class's probability.
+        scale = (2 * positive - 1) * 2 * (np.abs(scores).max() + 1)
+        cut = best_threshold(scores / scale + 0.5, self.labels, positive, metric, self.rule.limit)
+        return float((cut - 0.5) * scale)
 
     def _cuts(self, scores: np.ndarray) -> np.ndarray:
         """0, and each class's quantiles. Each lies between two rows, so that rounding moves none."""
@@ -62,6 +73,8 @@ class ThresholdSearch:
         """[cells, cuts]. As a cut passes a row, the row turns right or wrong by its class."""
         width, positive = len(cuts) + 1, self.label[self.rows] == 1
         places = self.cells * width + cuts.searchsorted(scores[self.rows])
-        turns = np.bincount(places, np.where(positive, -self.shares, self.shares), len(self.sizes) * width)
+        turns = np.bincount(
+            places, np.where(positive, -self.shares, self.shares), len(self.sizes) * width
+        )
         at_first = np.bincount(self.cells, self.shares * positive)
         return np.asarray(at_first[:, None] + turns.reshape(-1, width).cumsum(1)[:, :-1]).round(9)
