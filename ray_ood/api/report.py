@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from ray_ood.api.status import status
 from ray_ood.errors import UserError
 from ray_ood.io.storage import Folder, Location
+from ray_ood.reporting.answers import answers
 from ray_ood.reporting.html.files import PAGE, TABLES, write_report
 from ray_ood.reporting.html.page import open_examples
 from ray_ood.reporting.report_data import ReportData
+from ray_ood.reporting.terminal.results import print_answers
 from ray_ood.reporting.terminal.tables import say
 from ray_ood.runs import RESULTS, RUN
 from ray_ood.runs.run import Run
@@ -22,7 +24,7 @@ def report(
     examples: bool = False,
     data: Location | None = None,
 ) -> str:
-    """Write ``report.html`` and ``tables/`` for a run, or for several runs side by side.
+    """Write ``report.html`` and ``tables/`` for a run, or for several runs with one answer.
 
     Parameters
     ----------
@@ -55,17 +57,19 @@ def report(
     if data and not examples:
         raise UserError("--data is used only with --examples. Add --examples, or remove --data.")
     target = Folder.at(out or ("report" if folders[1:] else folders[0].uri))
-    reports = [_report_data(folder) for folder in folders]
+    reports = [read_report_data(folder) for folder in folders]
     if target.has(RUN) and [target] != folders:
         raise UserError(f"{target} is a run, and has a report of its own. Choose another --out.")
     sources = [open_examples(report_data, data) if examples else None for report_data in reports]
     private = [*(folder / RUN for folder in folders), *(data.folder for data in sources if data)]
     write_report(target.as_private_as(*private), reports, sources)
+    if reports[1:]:
+        print_answers(answers(reports))
     say(f"Open {target / PAGE}. Its tables are in {target / TABLES}.")
     return (target / PAGE).uri
 
 
-def _report_data(folder: Folder) -> ReportData:
+def read_report_data(folder: Folder) -> ReportData:
     now = status(folder.uri, quiet=True)
     if not folder.has(RUN):
         raise UserError(f"{folder} is still preparing its data, so there is nothing to report.")

@@ -17,7 +17,7 @@ from ray_ood.reporting.terminal.tables import (
 )
 from ray_ood.runs import RESULTS, RUN
 from ray_ood.runs.lease import holder, was_abandoned
-from ray_ood.runs.status import FORMAT, STATUS, Phase, Status, StudyRow
+from ray_ood.runs.status import FORMAT, STATUS, Observation, Phase, Status, StudyRow
 
 _SILENT_SECONDS = 60
 
@@ -47,18 +47,23 @@ def status(run: Location, *, quiet: bool = False) -> dict[str, Any]:
     'finished'
     """
     folder = Folder.at(run)
+    seen = observe(folder)
+    if not quiet:
+        say(f"{folder} {seen.text}")
+        _print(seen.progress, running=seen.state == "running")
+    stored = {"format": FORMAT, **asdict(seen.progress)} if seen.progress else {}
+    return {"state": seen.state, **stored}
+
+
+def observe(folder: Folder) -> Observation:
     command = holder(folder)
-    document = folder.read_json(STATUS, FORMAT) if folder.has(STATUS) else None
-    progress = Status.parse(document) if document else None
+    progress = Status.parse(folder.read_json(STATUS, FORMAT)) if folder.has(STATUS) else None
     if command is None and not folder.has(RUN):
         raise UserError(f"{folder} holds no run. Give the folder that `ray-ood tune` wrote.")
     state, text = _state(folder, command, progress)
     if progress and state in ("stopped", "silent"):
         progress = _recounted(folder, progress)
-    if not quiet:
-        say(f"{folder} {text}")
-        _print(progress, running=state == "running")
-    return {"state": state, **(document or {}), **(asdict(progress) if progress else {})}
+    return Observation(state, text, progress)
 
 
 def _state(

@@ -1,10 +1,12 @@
 """A run as its report sees it: results, trials, and the ranking of its winners."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from ray_ood.config.sections import ModelSettings
 from ray_ood.evaluation.intervals import Hits, Interval, paired_interval, worst_interval
@@ -12,6 +14,8 @@ from ray_ood.evaluation.support import unmeasured
 from ray_ood.io.storage import Folder
 from ray_ood.reporting.scored import Scored, attribute_support
 from ray_ood.runs.about import About
+from ray_ood.runs.abridging import OMITTED
+from ray_ood.runs.winners import read_winner
 from ray_ood.runs.records import LOGITS
 from ray_ood.runs.run import Run
 from ray_ood.search.results import Studies
@@ -40,19 +44,6 @@ class ReportData:
     @property
     def recommended(self) -> "Winner | None":
         return self.winners.get(self.results["recommended"])
-
-    @property
-    def erm(self) -> "Winner | None":
-        """Plain ERM at its best on validation, and where there is one, on the chosen model."""
-        model = self.recommended and self.recommended.entry["config"]["model"]
-        plain = [
-            winner
-            for winner in self.winners.values()
-            if winner.entry["method"] == "erm" and winner.entry["config"]["sampler"] == "uniform"
-        ]
-        return max(
-            plain, key=lambda w: (w.entry["config"]["model"] == model, w.score), default=None
-        )
 
     @cached_property
     def about(self) -> About:
@@ -128,10 +119,17 @@ class Winner:
         return attribute_support(self.rows_folder).is_enough
 
     @cached_property
+    def whole_entry(self) -> dict[str, Any]:
+        """With every group, where `results.json` lists only the worst."""
+        if not any(OMITTED in part for part in self.entry.values() if isinstance(part, dict)):
+            return self.entry
+        return self.entry | (read_winner(self.report_data.run.winner(self.name)) or {})
+
+    @cached_property
     def cells(self) -> list[dict[str, Any]]:
         """The name, size and mean accuracy of each, in the order of `hits.groups`."""
         if self.cell == "environment":
-            listed = self.entry["all_environments"]["environments"]
+            listed = self.whole_entry["all_environments"]["environments"]
         elif self.cell == "class" and self.entry["test"]["worst_group"] is not None:
             scored, hits = self.scored(), self.hits
             listed = [
@@ -139,7 +137,8 @@ class Winner:
                 for rows, mean in zip(hits.groups, hits.accuracies.mean(0).tolist(), strict=True)
             ]
         else:
-            listed = self.entry["test"]["identity_groups" if "identity" in self.cell else "groups"]
+            key = "identity_groups" if "identity" in self.cell else "groups"
+            listed = self.whole_entry["test"][key]
         keys = ("split", "label", "attribute", "identity", "environment")
         return [cell | {"name": ", ".join(filter(None, map(cell.get, keys)))} for cell in listed]
 
@@ -151,7 +150,7 @@ class Winner:
 
     def scored(self) -> Scored:
         return Scored(
-            self.report_data.run.winner(self.name), self.rows_folder, self.entry, self.cell
+            self.report_data.run.winner(self.name), self.rows_folder, self.whole_entry, self.cell
         )
 
     @cached_property
@@ -167,9 +166,30 @@ class Winner:
         """Winners that agree in this were scored on the same rows, in the same cells."""
         return self._hits[1]
 
+    @property
+    def judged_on(self) -> Hashable:
+        """Winners that agree in this have the same test rows, and validation groups of one size."""
+        groups = self.whole_entry["validation"]["groups"]
+        return self.rows_key, tuple((group["label"], group["n"]) for group in groups)
+
+    @property
+    def is_erm(self) -> bool:
+        return bool(self.entry["method"] == "erm" and self.entry["config"]["sampler"] == "uniform")
+
     @cached_property
     def interval(self) -> Interval:
         return worst_interval(self.hits)
+
+
+def best_erm(winners: Iterable[Winner], chosen: Winner, rule: str) -> Winner | None:
+    """Plain ERM at its best on validation, and where there is one, on the chosen model."""
+
+    def rank(winner: Winner) -> tuple[bool, bool, float]:
+        models = (w.entry["config"]["model"] for w in (winner, chosen))
+        score = winner.entry["validation"].get(rule) or 0
+        return winner.model == chosen.model, next(models) == next(models), score
+
+    return max((winner for winner in winners if winner.is_erm), key=rank, default=None)
 
 
 @dataclass(frozen=True)
@@ -210,11 +230,27 @@ def run_names(reports: Sequence[ReportData]) -> list[str]:
 
 
 def standings(reports: Sequence[ReportData]) -> list[Standings]:
-    by_rows: dict[str, dict[Winner, str]] = defaultdict(dict)
+    by_rows: dict[str, dict[Winner, list[str]]] = defaultdict(dict)
     for report_data, run in zip(reports, run_names(reports), strict=True):
-        for name, winner in report_data.winners.items():
-            by_rows[winner.rows_key][winner] = f"{run}: {name}" if reports[1:] else name
-    return [_ranked(titles) for titles in by_rows.values()]
+        for winner in report_data.winners.values():
+            rows = by_rows[winner.rows_key]
+            shared = next((other for other in rows if _is_same_erm(winner, other)), winner)
+            rows.setdefault(shared, []).append(run)
+    return [
+        _ranked({w: f"{', '.join(runs)}: " * (len(reports) > 1) + w.name for w, runs in of.items()})
+        for of in by_rows.values()
+    ]
+
+
+def _is_same_erm(winner: Winner, other: Winner) -> bool:
+    """Whether two runs have each trained the same baseline, to the same predictions."""
+    return (
+        winner.report_data is not other.report_data
+        and winner.is_erm
+        and (winner.name, winner.model, winner.level) == (other.name, other.model, other.level)
+        and winner.entry["config"] == other.entry["config"]
+        and np.array_equal(winner.hits.correct, other.hits.correct)
+    )
 
 
 def _ranked(titles: dict[Winner, str]) -> Standings:

@@ -61,3 +61,13 @@ class Status:
             sum(getattr(r, name) for r in self.studies) for name in ("ended", "trials")
         )
         return f"{ended:,} of {trials:,} trials"
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A run as another process finds it. It has no `progress` until its search has begun."""
+
+    state: str
+    # The end of a sentence that begins with the run's name.
+    text: str
+    progress: Status | None

@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 
 import ray_ood
 from ray_ood import UserError
-from ray_ood.api.report import _report_data
+from ray_ood.api.report import read_report_data
 from ray_ood.data.writer import write_dataset
 from ray_ood.io.storage import Folder
 from ray_ood.reporting.html.searches import edge_warnings
@@ -70,7 +70,7 @@ def test_the_page_opens_with_the_answer_and_the_tables_hold_the_runs_figures(hos
         if row["verdict"] != "first":
             assert ("cannot be told" in row["verdict"]) == (row["gap high"] >= 0)
     assert table.loc["same", "gap"] == table.loc["erm", "gap"] < 0
-    assert len(set(_report_data(Folder.at(hostile_run)).winners["erm"].hits.entity)) == 40
+    assert len(set(read_report_data(Folder.at(hostile_run)).winners["erm"].hits.entity)) == 40
 
 
 def test_names_stay_text_in_every_table(hostile_run, tmp_path):
@@ -175,7 +175,7 @@ def test_the_headline_is_the_worst_of_what_the_data_has(kind, tmp_path):
     data = write_dataset(source, Folder.at(tmp_path / "data"))
     experiment = {"data": data.folder.uri, "methods": ["erm"], "optimizer": {"lr": 0.2}, **SHORT}
     entry = tune_here(experiment, tmp_path / "run")["methods"]["erm"]
-    winner = _report_data(Folder.at(tmp_path / "run")).winners["erm"]
+    winner = read_report_data(Folder.at(tmp_path / "run")).winners["erm"]
     metrics = entry["all_environments" if kind == "environment" else "test"]
     assert winner.cell == kind
     assert winner.interval.value == pytest.approx(metrics[f"worst_{kind.replace(' ', '_')}"])

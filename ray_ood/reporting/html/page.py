@@ -14,17 +14,19 @@ from PIL import Image
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.manifest import MANIFEST
 from ray_ood.errors import UserError
-from ray_ood.evaluation.intervals import paired_interval
 from ray_ood.io.storage import Folder, Location
+from ray_ood.reporting.answers import Answer, answers
 from ray_ood.reporting.html import searches
 from ray_ood.reporting.html.paths import Shortener, short_command, without_paths
 from ray_ood.reporting.html.sheets import further_splits
 from ray_ood.reporting.remarks import cautions, largest_groups, probe_sentence, remarks, unseen_gain
 from ray_ood.reporting.report_data import LEVELS, ReportData, Standings, Winner, run_names
 from ray_ood.reporting.terminal.tables import MOST_GROUPS, percent
+from ray_ood.runs.leaderboard import leaderboard
 from ray_ood.runs.records import best_record
 
 _MISTAKES, _SIDE, _LONGEST_TEXT = 12, 160, 600
+_LEADERS = 10
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def _shortened(context: jinja2.runtime.Context, value: object) -> object:
 
 
 @cache
-def _template() -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         finalize=_shortened,
         loader=jinja2.PackageLoader(__package__),
@@ -112,17 +114,39 @@ def _template() -> jinja2.Template:
     }
     environment.globals |= {"frame": searches, "lowest": _lowest_cells, "further": further_splits}
     environment.globals["level_titles"] = LEVELS
-    return environment.get_template("page.html")
+    return environment
+
+
+def template(name: str) -> jinja2.Template:
+    return _environment().get_template(name)
 
 
 def render_page(
     reports: Sequence[ReportData], ranked: Sequence[Standings], sources: Sequence[Dataset | None]
 ) -> bytes:
     """`sources` holds the data of each run whose rows are to be shown."""
-    triples = zip(reports, run_names(reports), sources or [None] * len(reports), strict=True)
-    runs = [_answer(a) | _details(a) | _rows(a, data) | {"name": n} for a, n, data in triples]
-    page = _template().render(runs=runs, standings=ranked, shorten=Shortener(reports))
+    title = ", ".join(run_names(reports)) if reports[1:] else reports[0].results["data"]["name"]
+    report = render_report(reports, ranked, sources)
+    page = template("frame.html").render(title=title, report=report, shorten=Shortener(reports))
     return page.encode(errors="replace")
+
+
+def render_report(
+    reports: Sequence[ReportData],
+    ranked: Sequence[Standings],
+    sources: Sequence[Dataset | None] = (),
+) -> str:
+    """The page's content, which the watched page has too."""
+    triples = zip(reports, run_names(reports), sources or [None] * len(reports), strict=True)
+    runs = {name: _details(run) | _rows(run, data) | {"name": name} for run, name, data in triples}
+    found = answers(reports)
+    return template("report.html").render(
+        runs=list(runs.values()),
+        answers=[runs[answer.run_name] | _answer(answer) for answer in found],
+        recommended=[answer.best for answer in found],
+        standings=ranked,
+        shorten=Shortener(reports),
+    )
 
 
 def _lowest_cells(table: Standings) -> list[int]:
@@ -132,24 +156,32 @@ def _lowest_cells(table: Standings) -> list[int]:
     return sorted(np.argsort(ranks, kind="stable")[:MOST_GROUPS].tolist())
 
 
-def _answer(report_data: ReportData) -> dict[str, Any]:
-    best, erm = report_data.recommended, report_data.erm
-    comparable = best and erm and erm is not best and erm.rows_key == best.rows_key
-    leaders = {name: best_record(records) for name, (_, records) in report_data.studies.items()}
+def _answer(answer: Answer) -> dict[str, Any]:
+    best, report_data = answer.best, answer.runs[answer.run_name]
+    unscored = {
+        name: [record]
+        for name, (_, records) in report_data.studies.items()
+        if name not in report_data.winners and (record := best_record(records))
+    }
     return {
-        "report_data": report_data,
-        "best": best,
-        "erm": erm,
-        "gain": paired_interval(best.hits, erm.hits) if best and erm and comparable else None,
+        "answer": answer,
         "unseen_gain": unseen_gain(report_data.results),
         "cautions": cautions(best.name, best.entry) if best else [],
-        "leaders": {name: record for name, record in leaders.items() if record},
+        "unscored": leaderboard(unscored),
     }
 
 
 def _details(report_data: ReportData) -> dict[str, Any]:
     budgets = [searches.best_against_budget(report_data, seconds) for seconds in (False, True)]
+    leaders = leaderboard({name: records for name, (_, records) in report_data.studies.items()})
+    # One that can no longer win is still shown, if it would else be among the best.
+    lowest = leaders[:_LEADERS][-1].score or 0 if leaders else 0
+    outside = [x for x in leaders[_LEADERS:] if not x.record.eligible and (x.score or 0) > lowest]
     return {
+        "report_data": report_data,
+        "best": report_data.recommended,
+        "leaders": leaders[:_LEADERS] + outside[:3],
+        "ended": len(leaders),
         "remarks": remarks(report_data.results),
         "overview": list(filter(None, [searches.worst_against_average(report_data), *budgets])),
         "curves": searches.learning_curves(report_data),

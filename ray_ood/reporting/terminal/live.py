@@ -1,5 +1,6 @@
 """Follows a running search on the terminal. A log file gets one line now and then instead."""
 
+import shlex
 import time
 
 from rich.live import Live
@@ -15,6 +16,7 @@ from ray_ood.search.steps import SearchEnded, SearchStarted
 
 _MOST_FAILURES_SHOWN = 5
 _TYPICAL_ROWS = 2
+_LONGEST_LIST = 90
 
 
 class SearchDisplay:
@@ -31,6 +33,9 @@ class SearchDisplay:
                 _print_inferred(event)
             case SearchStarted():
                 note(_opening(event))
+                if not event.scheduler.done:
+                    run = shlex.quote(str(event.scheduler.run.folder))
+                    note(f"To follow it in a browser: ray-ood watch {run}")
                 self.logged = time.monotonic() - LOG_INTERVAL_S * 2 / 3
             case StatusChanged(status):
                 self._update(status)
@@ -49,8 +54,17 @@ class SearchDisplay:
             self.live.update(table, refresh=True)
         elif (now := time.monotonic()) - self.logged > LOG_INTERVAL_S:
             self.logged = now
-            bests = ", ".join(f"{row.name} {percent(row.best)}" for row in status.studies)
-            note(f"{headline(status)}. Best validation {status.rule}: {bests}")
+            note(f"{headline(status)}. Best validation {status.rule}: {_bests(status)}")
+
+
+def _bests(status: Status) -> str:
+    """The best studies, as many as fit in a line."""
+    named: list[str] = []
+    for row in sorted(status.studies, key=lambda row: -(row.best or 0)):
+        if len(", ".join([*named, row.name])) > _LONGEST_LIST and named:
+            return f"{', '.join(named)}, and {len(status.studies) - len(named):,} more"
+        named.append(f"{row.name} {percent(row.best)}")
+    return ", ".join(named)
 
 
 def _print_inferred(found: GroupsInferred) -> None:

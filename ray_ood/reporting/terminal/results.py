@@ -1,15 +1,17 @@
 """Prints a run's results."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ray_ood.data.dataset import Dataset
+from ray_ood.reporting.answers import Answer
 from ray_ood.reporting.html.searches import edge_warnings
 from ray_ood.reporting.remarks import remarks, unseen_gain
-from ray_ood.reporting.report_data import ReportData, Winner
+from ray_ood.reporting.report_data import ReportData, Winner, best_erm
 from ray_ood.reporting.terminal.metrics import print_attributes, print_detection
 from ray_ood.reporting.terminal.tables import (
     MOST_GROUPS,
+    MOST_STUDIES,
     new_table,
     percent,
     say,
@@ -19,7 +21,11 @@ from ray_ood.reporting.terminal.tables import (
 )
 
 _MOST_ENVIRONMENTS = 10
+_MOST_IDENTITY_GROUPS = 60
 _MOST_TYPICAL = 4
+_MOST_REMARKS = 12
+# A table with a column for each study is cut into several of this many.
+_MOST_COLUMNS = 6
 _HEADLINES = {
     "worst_group": "worst group",
     "worst_identity_group": "worst identity group",
@@ -38,19 +44,50 @@ def print_results(report_data: ReportData, dataset: Dataset, verbose: bool) -> N
     if verbose and best:
         _print_details(results, dataset)
     if best:
-        _print_recommendation(best)
+        _print_recommendation(best, best.name)
         _print_comparison(best)
     edges = edge_warnings(*report_data.studies[best.name]) if best else ()
-    if notes := [*remarks(results, verbose), *filter(None, [unseen_gain(results)]), *edges]:
+    if notes := [*_remarks(results, verbose), *filter(None, [unseen_gain(results)]), *edges]:
         say("\n".join(["", *notes]))
 
 
-def _print_recommendation(best: Winner) -> None:
+def _remarks(results: Mapping[str, Any], verbose: bool) -> list[str]:
+    """A grid may have a remark for each of its cells. Those on the model to take are all kept."""
+    found = remarks(results, verbose)
+    if verbose or len(found) <= _MOST_REMARKS:
+        return found
+    own = {name: e for name, e in results["methods"].items() if name == results["recommended"]}
+    first = remarks({**results, "methods": own}, verbose)
+    kept = list(dict.fromkeys(first + found))[: max(len(first), _MOST_REMARKS)]
+    more = len(set(found) - set(kept))
+    return kept + [f"The report has {more:,} more notes, and --verbose prints them."] * (more > 0)
+
+
+def print_answers(found: Sequence[Answer]) -> None:
+    """Print the model to take of several runs."""
+    for answer in found:
+        if not (best := answer.best):
+            say(f"{answer.run_name} has no winner.")
+            continue
+        _print_recommendation(best, answer.title(best))
+        if len(answer.runs) > 1:
+            say(f"It has the best validation {answer.rule} of {', '.join(answer.runs)}.")
+        if (gain := answer.gain) and answer.erm:
+            low, value, high = (f"{100 * end:+.1f}" for end in (gain.low, gain.value, gain.high))
+            say(
+                f"Its test {_headline(best)} differs from that of {answer.title(answer.erm)} by "
+                f"{value} points (95% interval {low} to {high})."
+            )
+    if sum(answer.best is not None for answer in found) > 1:
+        say("\nThese runs were judged on different rows, so no one model can be chosen for all.")
+
+
+def _print_recommendation(best: Winner, title: str) -> None:
     rule, test = best.entry["selection"], best.entry["saved"]["test"]
     scores = {_headline(best): best.saved_worst, "accuracy": test["accuracy"]}
     if rule != f"worst_{best.cell.replace(' ', '_')}" and test.get(rule) is not None:
         scores[rule] = test[rule]
-    say(f"\nTake {best.name}. Its saved model, which `predict` uses, scores on the test split:")
+    say(f"\nTake {title}. Its saved model, which `predict` uses, scores on the test split:")
     say("  " + ", ".join(f"{name} {percent(value)}%" for name, value in scores.items()))
     decision = best.entry.get("decision", {})
     if decision.get("threshold") is not None:
@@ -73,7 +110,12 @@ def _print_comparison(best: Winner) -> None:
     where = "all splits" if best.cell == "environment" else "test"
     headers = [f"validation\n{rule}", f"{where}\n{worst}", "test\naccuracy"]
     table = new_table(["study"], headers)
-    for winner in sorted(winners, key=lambda winner: (winner is not best, -winner.score)):
+    ranked = sorted(winners, key=lambda winner: (winner is not best, -winner.score))
+    erm = best_erm(winners, best, rule)
+    shown = [w for place, w in enumerate(ranked) if place < MOST_STUDIES or w is erm]
+    if more := len(ranked) - len(shown):
+        table.caption = f"The report has {more:,} more."
+    for winner in shown:
         entry = winner.entry
         table.add_row(
             winner.name,
@@ -95,7 +137,9 @@ def _print_details(results: Mapping[str, Any], dataset: Dataset) -> None:
     won = {name: entry for name, entry in results["methods"].items() if entry["test"]}
     _print_configurations(won)
     _print_groups_accuracy(won)
-    _print_identity_groups(won)
+    studies = list(won.items())
+    for start in range(0, len(studies), _MOST_COLUMNS):
+        _print_identity_groups(dict(studies[start : start + _MOST_COLUMNS]))
     _print_headlines(won)
     print_detection(f"Test metrics (%), {_basis(won)}", {n: e["test"] for n, e in won.items()})
     _print_environments(won)
@@ -150,6 +194,8 @@ def _print_groups_accuracy(won: Mapping[str, Any]) -> None:
 
 def _print_identity_groups(won: Mapping[str, Any]) -> None:
     columns = [entry["test"].get("identity_groups", []) for entry in won.values()]
+    if len(columns[0]) > _MOST_IDENTITY_GROUPS:
+        return
     table = new_table(["label", "identity"], ["n", *won])
     for cells in zip(*columns, strict=True):
         names = cells[0]["label"], cells[0]["identity"], f"{cells[0]['n']:,}"

@@ -9,19 +9,13 @@ from rich.table import Table
 
 from ray_ood.data.dataset import Dataset
 from ray_ood.io.console import out
-from ray_ood.runs.status import Status
+from ray_ood.runs.leaderboard import percent as percent
+from ray_ood.runs.leaderboard import spelt as spelt
+from ray_ood.runs.status import Status, StudyRow
 
-MOST_GROUPS = 24
+MOST_GROUPS = MOST_STUDIES = 24
 
 _MOST_COLUMNS = 60
-
-
-def percent(value: float | None) -> str:
-    return "-" if value is None else f"{100 * value:.1f}"
-
-
-def spelt(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
 def searched_settings(entry: Mapping[str, Any]) -> dict[str, str]:
@@ -106,12 +100,21 @@ def headline(status: Status) -> str:
     return f"{status.count} in {duration(status.seconds)}, {rest}"
 
 
+def leading_studies(status: Status, most: int) -> list[StudyRow]:
+    """All of them in their own order, or if they are too many, the best."""
+    if len(status.studies) <= most:
+        return status.studies
+    return sorted(status.studies, key=lambda row: -(row.best or 0))[:most]
+
+
 def status_table(status: Status) -> Table:
     headers = ["trials", "pruned", "failed", f"best validation {status.rule}"]
     table = new_table(["study", "phase"], headers)
-    for row in status.studies:
+    for row in leading_studies(status, MOST_STUDIES):
         counts = [f"{row.ended}/{row.trials}", str(row.pruned), str(row.failed)]
         table.add_row(row.name, row.phase, *counts, percent(row.best))
+    if more := len(status.studies[MOST_STUDIES:]):
+        table.add_row(f"and {more:,} more")
     return table
 
 
