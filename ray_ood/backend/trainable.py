@@ -8,13 +8,16 @@ import ray
 from ray import tune
 
 from ray_ood.backend.nodes import require
+from ray_ood.backend.progress import running_leaders
 from ray_ood.data.feed import read_ahead
 from ray_ood.data.manifest import MANIFEST
 from ray_ood.io.console import print_event
 from ray_ood.io.events import listening
 from ray_ood.io.storage import Folder
 from ray_ood.models.hardware import keep_freed_memory, pick_device, use_threads
-from ray_ood.search.jobs import Fault, Job
+from ray_ood.runs.leaderboard import leaderboard
+from ray_ood.runs.records import RECORDS, read_records
+from ray_ood.search.jobs import Fault, Job, TrainJob
 from ray_ood.search.resources import Layout
 from ray_ood.training.forward import DistContext
 from ray_ood.training.loop import JobContext, Progress
@@ -31,6 +34,12 @@ def _run_in_sight(job: Job, context: JobContext) -> None:
     require([(job.dataset.folder, MANIFEST), (job.permit.run, job.permit.file)])
     with listening(print_event):
         job.run(context)
+
+
+def _print_scores(job: Job) -> None:
+    if isinstance(job, TrainJob) and job.folder.has(RECORDS):
+        print(f"Done. The best validation {job.rule.name} (%) of each trial:")
+        print(*leaderboard({job.study: read_records(job.folder)}), sep="\n", flush=True)
 
 
 class JobTrial(tune.Trainable):
@@ -54,9 +63,8 @@ class JobTrial(tune.Trainable):
         # own name and log. Every actor has this group, whose tasks run in a thread of their own.
         ray._private.worker.global_worker._enable_record_actor_task_log = True
         task = ray.get_runtime_context().current_actor.run_job
-        self.task = task.options(name=config["name"], concurrency_group="_ray_system").remote(
-            config
-        )
+        options = {"concurrency_group": "_ray_system", "enable_task_events": True}
+        self.task = task.options(name=config["name"], **options).remote(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         if not self.spoilt:
@@ -75,7 +83,8 @@ class JobTrial(tune.Trainable):
     def run_job(self, config: dict[str, Any]) -> None:
         fault = None
         try:
-            self._train(ray.cloudpickle.loads(config["job"]), config["layout"])
+            self._train(job := ray.cloudpickle.loads(config["job"]), config["layout"])
+            _print_scores(job)
         except Exception as error:  # One trial's fault must not stop the others.
             fault = Fault.of(error)
             self.spoilt = "CUDA error" in fault.cause
@@ -92,9 +101,10 @@ class JobTrial(tune.Trainable):
             nonlocal shown
             # As bytes, since Tune flattens and copies every dict of a result.
             self.events.put({"report": ray.cloudpickle.dumps(progress)})
-            done, best = progress.done, progress.best
-            if best is not None and shown != (shown := (round(done, 1), best)):
-                print(f"{job.title}: {done:.0%} done, best score {best:.4f}", flush=True)
+            done = progress.done
+            leaders = running_leaders(job, progress) if isinstance(job, TrainJob) else []
+            if leaders and done < 1 and shown != (shown := (round(done, 1), progress.best)):
+                print(f"{done:4.0%} done. Best so far: {leaders[0]}", flush=True)
 
         if not layout.workers:
             keep_freed_memory()

@@ -15,9 +15,9 @@ from ray_ood.io.storage import Folder
 from ray_ood.reporting.scored import Scored, attribute_support
 from ray_ood.runs.about import About
 from ray_ood.runs.abridging import OMITTED
-from ray_ood.runs.winners import read_winner
 from ray_ood.runs.records import LOGITS
 from ray_ood.runs.run import Run
+from ray_ood.runs.winners import read_winner
 from ray_ood.search.results import Studies
 
 # Methods compete within a level, from most labels to fewest: its name in tables, and on the page.

@@ -1,6 +1,9 @@
+import shutil
 from dataclasses import replace
 
 import pytest
+from selenium import webdriver
+from selenium.webdriver.chrome.service import Service
 
 from ray_ood.data.writer import Source, write_dataset
 from ray_ood.io.storage import Folder
@@ -41,3 +44,23 @@ def hostile_run(tmp_path_factory):
     }
     tune_here(experiment, folder / "run", command=f"ray-ood tune '{HOSTILE}'")
     return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (program and driver):
+        pytest.skip("needs chromium and chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    # No name resolves, so a request is seen and goes nowhere, and so do the browser's own.
+    for flag in (
+        "headless",
+        "no-sandbox",
+        "no-proxy-server",
+        "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    ):
+        options.add_argument(f"--{flag}")
+    options.set_capability("goog:loggingPrefs", {"performance": "ALL", "browser": "ALL"})
+    with webdriver.Chrome(options, Service(driver)) as opened:
+        yield opened

@@ -1,36 +1,13 @@
 """The page in a real Chromium."""
 
 import json
-import shutil
 
 import pytest
-from selenium import webdriver
-from selenium.webdriver.chrome.service import Service
 
 import ray_ood
 from tests.support import HOSTILE
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (program and driver):
-        pytest.skip("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    # No name resolves, so a request is seen and goes nowhere, and so do the browser's own.
-    for flag in (
-        "headless",
-        "no-sandbox",
-        "no-proxy-server",
-        "host-resolver-rules=MAP * ~NOTFOUND",
-    ):
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"performance": "ALL", "browser": "ALL"})
-    with webdriver.Chrome(options, Service(driver)) as opened:
-        yield opened
 
 
 @pytest.mark.parametrize("width", [360, 1200])
