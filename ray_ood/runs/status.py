@@ -13,9 +13,10 @@ STATUS = "status.json"
 
 
 class Phase(StrEnum):
-    """A study goes through the first four in order. One that ends with no winner has failed."""
+    """A study goes through the first five in order. One that ends with no winner has failed."""
 
     SEARCHING = "searching"
+    FINALISTS = "finalists"
     FRESH_SEEDS = "fresh seeds"
     SCORING = "scoring"
     DONE = "done"
