@@ -19,18 +19,22 @@ class NotOurs(UserError):
         super().__init__(f"ray-ood did not write {place}, so it will not replace it. Move it away.")
 
 
+def write_page(file: Folder, page: bytes) -> None:
+    if file.has() and _PAGE_MARK not in file.read(""):
+        raise NotOurs(file)
+    file.write("", page)
+
+
 def write_report(
     target: Folder,
     reports: Sequence[ReportData],
     sources: Sequence[Dataset | None] = (),
     tables: bool = True,
 ) -> None:
-    if target.has(PAGE) and _PAGE_MARK not in target.read(PAGE):
-        raise NotOurs(target / PAGE)
     if tables and (target / TABLES).names() and not target.has(_TABLES_MARK):
         raise NotOurs(target / TABLES)
     ranked = standings(reports)
-    target.write(PAGE, render_page(reports, ranked, sources))
+    write_page(target / PAGE, render_page(reports, ranked, sources))
     if not tables:
         return
     target.write(_TABLES_MARK, b"")
