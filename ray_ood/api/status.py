@@ -92,8 +92,10 @@ def _recounted(folder: Folder, progress: Status) -> Status:
     from ray_ood.runs.run import Run
     from ray_ood.runs.trial_log import stored_records
 
+    studies = Run(folder).studies()
+
     def recount(row: StudyRow) -> StudyRow:
-        records = stored_records(Run(folder).jobs(row.name))
+        records = stored_records(Run(folder).jobs(row.name), studies.get(row.name))
         statuses, best = [record.outcome.status for record in records], best_record(records)
         return replace(
             row,

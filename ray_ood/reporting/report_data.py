@@ -12,6 +12,7 @@ from ray_ood.config.sections import ModelSettings
 from ray_ood.evaluation.intervals import Hits, Interval, paired_interval, worst_interval
 from ray_ood.evaluation.support import unmeasured
 from ray_ood.io.storage import Folder
+from ray_ood.reporting.remarks import shift_warnings
 from ray_ood.reporting.scored import Scored, attribute_support
 from ray_ood.runs.about import About
 from ray_ood.runs.abridging import OMITTED
@@ -51,7 +52,11 @@ class ReportData:
 
     @cached_property
     def warnings(self) -> list[str]:
-        """What must be read before any score. For a run that stored none, its rows tell."""
+        """What must be read before any score."""
+        return shift_warnings(self.results) + self._data_warnings()
+
+    def _data_warnings(self) -> list[str]:
+        """For a run that stored none, its rows tell."""
         if "warnings" in self.results["data"]:
             return list(self.results["data"]["warnings"])
         if self.recommended is None:

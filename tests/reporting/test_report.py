@@ -18,7 +18,7 @@ from ray_ood import UserError
 from ray_ood.api.report import read_report_data
 from ray_ood.data.writer import write_dataset
 from ray_ood.io.storage import Folder
-from ray_ood.reporting.html.searches import edge_warnings
+from ray_ood.reporting.edges import edge_warnings
 from ray_ood.reporting.html.sheets import Sheet, latex
 from ray_ood.runs.records import Record, write_records
 from ray_ood.search.optuna_study import importances

@@ -16,6 +16,7 @@ from ray_ood.data.manifest import MANIFEST
 from ray_ood.errors import UserError
 from ray_ood.io.storage import Folder, Location
 from ray_ood.reporting.answers import Answer, answers
+from ray_ood.reporting.edges import edge_warnings
 from ray_ood.reporting.html import searches
 from ray_ood.reporting.html.paths import Shortener, short_command, without_paths
 from ray_ood.reporting.html.sheets import further_splits
@@ -75,7 +76,7 @@ def mistakes(winner: Winner, dataset: Dataset) -> tuple[str, list[Example]]:
     """The saved model's worst cell by name, and its most confident mistakes there."""
     scored, groups = winner.scored(), winner.hits.groups
     decision, logits = scored.decision(scored.saved_seed), scored.logits(scored.saved_seed)
-    prediction = decision.decide(logits)
+    prediction = decision.decide(logits, scored.attribute)
     right = prediction == scored.label
     worst = int(np.argmin([right[rows].mean() for rows in groups]))
     wrong = groups[worst][~right[groups[worst]]]
@@ -187,7 +188,8 @@ def _details(report_data: ReportData) -> dict[str, Any]:
         "curves": searches.learning_curves(report_data),
         "effects": {name: searches.effects(report_data, name) for name in report_data.studies},
         "edges": {
-            n: list(searches.edge_warnings(*pair)) for n, pair in report_data.studies.items()
+            name: list(edge_warnings(*pair, report_data.results["methods"][name].get("trial")))
+            for name, pair in report_data.studies.items()
         },
     }
 

@@ -31,6 +31,10 @@ def short_command(line: str) -> str:
         key, equals, value = word.partition("=")
         if words[place - 1] == "--out":
             words[place] = "RUN"
+        elif words[place - 1] == "--from":
+            words[place] = "OTHER_RUN"
+        elif key == "tracking.mlflow":
+            words[place] = f"{key}=URI"
         elif place == 2 and word not in bundled():
             words[place] = "EXPERIMENT" if word.endswith((".yaml", ".yml")) else "DATA"
         elif equals and key in ("data", "source"):

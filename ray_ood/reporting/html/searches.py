@@ -5,24 +5,19 @@ A plotting library would cost every command seconds, and draw users' text out of
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from ray_ood.config.settings import Range
-from ray_ood.errors import UserError
 from ray_ood.reporting.html.paths import Shortener
 from ray_ood.reporting.report_data import ReportData
 from ray_ood.reporting.terminal.tables import spelt
 from ray_ood.runs.records import Record, ranked
 from ray_ood.search.optuna_study import importances
-from ray_ood.training.study import Study
 
 WIDTH, HEIGHT = 340, 220
 LEFT, RIGHT, TOP, BOTTOM = 46, 326, 10, 180
 _LONGEST_TICK = 12
-# A winner within this share of a range's end may have wanted more room.
-_EDGE = 0.05
 _WORST = ("worst_identity_group", "worst_group", "inferred_groups", "worst_class")
 _MOST_POINTS = 200
 
@@ -201,43 +196,3 @@ def effects(report_data: ReportData, name: str) -> list[Effect]:
         drawn = chart(x, Axis(f"{words(report_data.rule)} (%)"), series)
         found.append(Effect(key, spelt(scored[0].params[key]), shares.get(key), drawn))
     return sorted(found, key=lambda effect: -(effect.importance or 0))
-
-
-def edge_warnings(study: Study, records: list[Record]) -> Iterator[str]:
-    scored = ranked(records)
-    for key, span in study.ranges.items() if scored[1:] else ():
-        value = scored[0].params[key]
-        if key == "training.seed":
-            continue
-        if (edge := _edge(span, value)) and _can_take(study, scored[0].params | {key: edge[1]}):
-            yield (
-                f"{study.name}: the best {key}, {spelt(value)}, is at the {edge[0]} edge of its "
-                f"range, {spelt(min(span.values))} to {spelt(max(span.values))}. A wider range may "
-                "do better."
-            )
-
-
-def _edge(span: Range, value: Any) -> tuple[str, float] | None:
-    """The end at which the value lies, and a value just beyond it."""
-    numbers = all(type(option) in (int, float) for option in span.values)
-    if not numbers or (span.kind == "choice" and len(span.values) < 3):
-        return None
-    low, high = min(span.values), max(span.values)
-    bent: Callable[[float], float] = math.log if span.kind == "loguniform" else float
-    share = (bent(value) - bent(low)) / (bent(high) - bent(low))
-    near = _EDGE if span.options() is None else 0
-    whole = span.options() is not None and all(isinstance(option, int) for option in span.values)
-    if share <= near:
-        return "lower", low - (1 if whole else 1e-3 * (abs(low) or high))
-    if share >= 1 - near:
-        return "upper", high + (1 if whole else 1e-3 * (abs(high) or -low))
-    return None
-
-
-def _can_take(study: Study, params: dict[str, Any]) -> bool:
-    """A range that ends at its setting's own limit cannot be widened."""
-    try:
-        study.trial(params)
-    except UserError:
-        return False
-    return True

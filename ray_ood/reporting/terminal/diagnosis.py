@@ -36,9 +36,7 @@ def print_diagnosis(found: Mapping[str, Any], page: Folder | None, examples: boo
     else:
         say("\nNo cue was found: no single property of a row predicts the label beyond chance.")
     if any(cue["flag"] for cue in found["cues"]):
-        say(
-            "To act on one, add its flag to `ray-ood prepare`, with a new --out, and tune again."
-        )
+        say("To act on one, add its flag to `ray-ood prepare`, with a new --out, and tune again.")
     print_slices(found["slices"], erm)
     if page:
         hidden = not examples and any(

@@ -5,10 +5,15 @@ from typing import Any
 
 from ray_ood.data.dataset import Dataset
 from ray_ood.reporting.answers import Answer
-from ray_ood.reporting.html.searches import edge_warnings
+from ray_ood.reporting.edges import edge_advice
 from ray_ood.reporting.remarks import remarks, unseen_gain
 from ray_ood.reporting.report_data import ReportData, Winner, best_erm
-from ray_ood.reporting.terminal.metrics import print_attributes, print_detection
+from ray_ood.reporting.terminal.metrics import (
+    fairness_remarks,
+    print_attributes,
+    print_detection,
+    print_fairness,
+)
 from ray_ood.reporting.terminal.tables import (
     MOST_GROUPS,
     MOST_STUDIES,
@@ -39,14 +44,16 @@ _HEADLINES = {
 def print_results(report_data: ReportData, dataset: Dataset, verbose: bool) -> None:
     """Print the model to take, one table and the warnings; with `verbose`, every table first."""
     results, best = report_data.results, report_data.recommended
-    if warnings := results["data"].get("warnings"):
+    if warnings := report_data.warnings:
         say("".join(f"\nWarning: {text}" for text in warnings))
     if verbose and best:
         _print_details(results, dataset)
     if best:
         _print_recommendation(best, best.name)
+        for remark in fairness_remarks(best.name, results["methods"]):
+            say(remark)
         _print_comparison(best)
-    edges = edge_warnings(*report_data.studies[best.name]) if best else ()
+    edges = edge_advice(report_data, best.name) if best else ()
     if notes := [*_remarks(results, verbose), *filter(None, [unseen_gain(results)]), *edges]:
         say("\n".join(["", *notes]))
 
@@ -90,7 +97,7 @@ def _print_recommendation(best: Winner, title: str) -> None:
     say(f"\nTake {title}. Its saved model, which `predict` uses, scores on the test split:")
     say("  " + ", ".join(f"{name} {percent(value)}%" for name, value in scores.items()))
     decision = best.entry.get("decision", {})
-    if decision.get("threshold") is not None:
+    if decision.get("threshold") is not None and "thresholds" not in decision:
         say(
             f"It predicts '{decision['positive']}' when that class's probability is at least "
             f"{percent(decision['threshold'])}%."
@@ -149,6 +156,7 @@ def _print_details(results: Mapping[str, Any], dataset: Dataset) -> None:
     name = results["recommended"]
     if (test := won[name]["saved"]["test"]).get("attributes"):
         print_attributes(f"Test metrics (%) of the saved model of {name}", test)
+        print_fairness(f"Test error rates (%) of the saved model of {name}", test)
 
 
 def _print_configurations(won: Mapping[str, Any]) -> None:
