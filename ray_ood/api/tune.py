@@ -13,13 +13,14 @@ from ray_ood.backend.executor import choose_executor
 from ray_ood.config.files import Overrides, parse_overrides
 from ray_ood.config.sections import ResourceSettings
 from ray_ood.errors import StorageError, UserError, unknown
-from ray_ood.io.events import listening, note
+from ray_ood.io.events import emit, listening, note
 from ray_ood.io.storage import Folder, Location
 from ray_ood.reporting.html.files import PAGE, TABLES, NotOurs, write_report
 from ray_ood.reporting.report_data import ReportData
 from ray_ood.reporting.terminal.live import SearchDisplay
 from ray_ood.reporting.terminal.results import print_results
 from ray_ood.reporting.terminal.tables import say
+from ray_ood.reporting.tracking import Reported, Tracker
 from ray_ood.runs.about import command_line
 from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.lease import Lease
@@ -197,7 +198,7 @@ def execute(request: Request, verbose: bool = False, one_job: bool = False) -> d
     """Prepare, search and summarize, while the terminal listens."""
     Run(request.out).check_target()
     executor = choose_executor(request.experiment.resources, one_job)
-    with executor.connected(), listening(SearchDisplay()):
+    with _tracked(request), executor.connected(), listening(SearchDisplay()):
         prepared = prepare(request, executor)
         if request.dry_run:
             return estimate_search(prepared)
@@ -206,11 +207,18 @@ def execute(request: Request, verbose: bool = False, one_job: bool = False) -> d
             summary = summarize(scheduler)
             data = ReportData(prepared.run, summary.results, summary.studies, scheduler.is_whole)
             _write_page(data)
+            emit(Reported(data))
     # Everything is written before it is printed, so that a closed pipe loses nothing.
     print_results(data, scheduler.dataset, verbose)
     _refuse_failures(scheduler, summary.results)
     _print_where(scheduler)
     return summary.results
+
+
+def _tracked(request: Request) -> contextlib.AbstractContextManager[None]:
+    if not (tracking := request.experiment.tracking).mlflow:
+        return contextlib.nullcontext()
+    return listening(Tracker(tracking, request.out))
 
 
 def _refuse_failures(scheduler: Scheduler, results: dict[str, Any]) -> None:

@@ -1,8 +1,11 @@
 """`about.json`: a run's data and commands, which a report can read before the run has ended."""
 
+import contextlib
+import functools
 import json
 import os
 import platform
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -10,6 +13,7 @@ from importlib import metadata
 from typing import Any
 
 from ray_ood.data.dataset import Dataset
+from ray_ood.data.preparation import preparation
 from ray_ood.evaluation.anonymity import shareable_labels
 from ray_ood.evaluation.support import unmeasured
 from ray_ood.io.storage import Folder, Location
@@ -42,6 +46,16 @@ def command_line(
     return shlex.join([*words, "--out", str(out)])
 
 
+@functools.cache
+def _packages() -> dict[str, str]:
+    required = [line for line in metadata.requires("ray-ood") or () if "extra ==" not in line]
+    versions = {}
+    for name in (re.split(r"[^\w.-]", line)[0] for line in required):
+        with contextlib.suppress(metadata.PackageNotFoundError):  # Ray need not be installed.
+            versions[name] = metadata.version(name)
+    return versions
+
+
 @dataclass(frozen=True)
 class About:
     # As in `results.json`.
@@ -53,6 +67,9 @@ class About:
     commands: list[str] = field(default_factory=list)
     # The folder and the fingerprint of the data before any embedding, for a report's examples.
     source: dict[str, str] | None = None
+    # The commands that made the data, and the version of every package that ray-ood requires.
+    prepared_with: list[str] = field(default_factory=list)
+    packages: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, experiment: Experiment, dataset: Dataset, source: Dataset) -> "About":
@@ -70,6 +87,8 @@ class About:
             bool(manifest.splits["train"].known["environment"]),
             {"python": platform.python_version(), **{n: metadata.version(n) for n in packages}},
             source={"folder": source.folder.uri, "fingerprint": source.manifest.fingerprint},
+            prepared_with=preparation(source.folder),
+            packages=dict(_packages()),
         )
 
     def write(self, run: Run, command: str | None) -> None:
@@ -82,7 +101,9 @@ class About:
         """A run may lack the file: an older ray-ood wrote none, and groups are inferred first."""
         if run.folder.has(ABOUT):
             stored = run.folder.read_json(ABOUT, FORMAT)
-            return cls(**{name: stored[name] for name in cls.__dataclass_fields__})
+            return cls(
+                **{name: stored[name] for name in cls.__dataclass_fields__ if name in stored}
+            )
         stored, results = run.stored(), {}
         if run.folder.has(RESULTS):
             results = run.folder.read_json(RESULTS, RESULTS_FORMAT)

@@ -26,6 +26,7 @@ from ray_ood.config.sections import (
     ModelSettings,
     ResourceSettings,
     SearchSettings,
+    TrackingSettings,
 )
 from ray_ood.data.pins import LOCAL, without_paths
 from ray_ood.datasets import BENCHMARKS
@@ -40,6 +41,8 @@ from ray_ood.training.trial import SECTIONS
 
 _PATHS_FORMAT = 1
 EXPERIMENT = "experiment.yaml"
+# The folder of a run that holds the user's own methods and models, each file under its digest.
+CODE = "code"
 _ELSEWHERE = b"# This file holds no local path. Outside its run, add data=FOLDER to the command.\n"
 
 FORMAT = 1
@@ -54,6 +57,7 @@ _KEYS = (
     "inference",
     "decision",
     "resources",
+    "tracking",
     "format",
 )
 _EMBEDDERS = ("embed", "inference")
@@ -147,6 +151,8 @@ class Experiment:
     # Where `decision` came from, since a run that is continued weighs each against its own.
     decision_in_file: Mapping[str, Any] = field(default_factory=dict)
     decision_overrides: Mapping[str, Any] = field(default_factory=dict)
+    # It is not written to a run's files, so that whoever repeats the run logs nothing unasked.
+    tracking: TrackingSettings = field(default_factory=TrackingSettings)
 
     @classmethod
     def load(
@@ -155,8 +161,10 @@ class Experiment:
         methods: Sequence[str] | None = None,
         overrides: Overrides | None = None,
     ) -> "Experiment":
+        copies = None
         if not isinstance(experiment, Mapping):
             file = os.fspath(experiment)
+            copies = Folder.at(Folder.at(file).uri.rpartition("/")[0] or "/") / CODE
             experiment = with_paths(file, read_experiment(file))
         document = dict(experiment)
         if isinstance(names := document.get("methods"), list):
@@ -175,7 +183,8 @@ class Experiment:
         if search.select is not None and search.select not in RULES:
             raise unknown("selection rule", search.select, RULES)
         embed = document.get("embed")
-        every, studies = _studies(document, [methods] if isinstance(methods, str) else methods)
+        chosen = [methods] if isinstance(methods, str) else methods
+        every, studies = _studies(document, chosen, copies)
         inference = InferenceSettings.parse(document.get("inference") or {}, "inference")
         if search.select and RULES[search.select].inferred and not inference.select_by:
             # Of the whole file, so that --method does not change what judges a run.
@@ -197,6 +206,7 @@ class Experiment:
             lead_model=lead.trial(lead.defaults()).model,
             decision_in_file=mapping(experiment.get("decision"), "decision"),
             decision_overrides={k: v for k, v in parsed.items() if k.split(".")[0] == "decision"},
+            tracking=TrackingSettings.parse(document.get("tracking") or {}, "tracking"),
         )
 
     @property
@@ -297,7 +307,7 @@ def _no_data() -> str:
 
 
 def _studies(
-    document: Mapping[str, Any], chosen: Sequence[str] | None
+    document: Mapping[str, Any], chosen: Sequence[str] | None, copies: Folder | None
 ) -> tuple[list[Study], list[Study]]:
     """All that the file names, and those that were chosen."""
     entries: dict[str, Any] = {
@@ -305,7 +315,8 @@ def _studies(
     }
     entries |= mapping(document.get("methods"), "methods")
     parsed = {
-        name: parse_studies(name, entry, document, run_code=True) for name, entry in entries.items()
+        name: parse_studies(name, entry, document, run_code=True, copies=copies)
+        for name, entry in entries.items()
     }
     if not parsed and not chosen:
         raise UserError("The experiment names no method. Add `methods:`, or pass --method rcsv.")

@@ -17,6 +17,7 @@ from ray_ood.runs.records import (
 from ray_ood.training.checkpoint import FILE as CHECKPOINT
 
 START, START_FORMAT = "start.json", 1
+TRACKING = "tracking.json"
 # The best trial's own weights, which a winner keeps once it has been an average.
 BEST_ALONE = "best-alone.safetensors"
 ENVIRONMENTS, FINDER = "environments.parquet", "finder.safetensors"
@@ -39,7 +40,7 @@ def one_of(*names: str) -> str:
 IN_MODEL = one_of(*MODEL_FILES, *ROW_FILES)
 IN_JOB = rf"({one_of(ASKED, RECORDS, FAILURE, CHECKPOINT)}|{MODEL}(-\d+)?/{IN_MODEL})"
 IN_FINALS = rf"({FAILURE}|{FINAL_JOB}/{IN_JOB})"
-IN_STUDY = f"({SEARCH_JOB}/{IN_JOB}|{FINALS}/{IN_FINALS})"
+IN_STUDY = f"({one_of(TRACKING)}|{SEARCH_JOB}/{IN_JOB}|{FINALS}/{IN_FINALS})"
 
 
 def has_model(folder: Folder) -> bool:

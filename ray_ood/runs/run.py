@@ -1,6 +1,8 @@
 """A run's folder: what it was started with, and where everything in it lives."""
 
+import contextlib
 import shlex
+import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +17,7 @@ from ray_ood.io.storage import Folder
 from ray_ood.models.saving import WEIGHTS
 from ray_ood.runs import RESULTS, RUN, WINNER, changes
 from ray_ood.runs import own_files as own
-from ray_ood.runs.experiment import EXPERIMENT, Experiment, paths_file, read_own, write_own
+from ray_ood.runs.experiment import CODE, EXPERIMENT, Experiment, paths_file, read_own, write_own
 from ray_ood.runs.records import FAILURE, LOGITS, RECORDS, best_record, read_records
 from ray_ood.runs.tensorboard import EVENT_FILE
 from ray_ood.runs.trial_log import stored_requests
@@ -76,6 +78,14 @@ class Run:
     def scratch(self) -> Folder:
         """Stages that trials share. Nothing in it outlives a finished run."""
         return self.folder / ".ray-ood-scratch"
+
+    def tracking_id(self, study: str) -> str:
+        """What a tracker knows the study by, from its first trial until it is restarted."""
+        jobs = self.jobs(study)
+        with contextlib.suppress(DamagedFile):
+            if jobs.has(own.TRACKING):
+                return str(jobs.read_json(own.TRACKING, 1)["id"])
+        return str(jobs.write_json(own.TRACKING, 1, {"id": uuid.uuid4().hex})["id"])
 
     def check_target(self) -> None:
         if self.folder.names() and not {"identity", "studies"} <= self.stored().keys():
@@ -224,6 +234,8 @@ class Run:
         if history := {n: changes.history(s) for n, s in studies.items() if changes.history(s)}:
             document["history"] = history
         self.folder.write_json(RUN, FORMAT, document)
+        for plugin in {plugin for study in own_studies for plugin in study.plugins.values()}:
+            self.folder.write(f"{CODE}/{plugin.digest}.py", plugin.source.encode())
         write_own(self.folder, experiment.document(entries))
         return replace(experiment, studies=own_studies)
 

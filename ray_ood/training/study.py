@@ -15,6 +15,7 @@ from ray_ood.config.plugins import Plugin, is_plugin
 from ray_ood.config.sections import OWN_MODELS, ModelSettings
 from ray_ood.config.settings import Range, Settings, setting
 from ray_ood.errors import UserError, unknown
+from ray_ood.io.storage import Folder
 from ray_ood.methods import METHODS
 from ray_ood.methods.base import Method
 from ray_ood.methods.xrm import TwinSettings
@@ -155,12 +156,17 @@ class Study:
 
 
 def parse_studies(
-    name: str, entry: object, shared: Mapping[str, Any], run_code: bool = False
+    name: str,
+    entry: object,
+    shared: Mapping[str, Any],
+    run_code: bool = False,
+    copies: Folder | None = None,
 ) -> list[Study]:
     """The studies of one entry under `methods`: one, or one for each cell of its grid.
 
     `run_code` is for an experiment that the user asked to run. Without it no file is opened: a
     user's own method or model stays a name, and the study can be described but not trained.
+    `copies` is where a run keeps such files.
     """
     own = dict(mapping(entry, f"methods.{name}"))
     method = own.pop("method", name)
@@ -170,14 +176,14 @@ def parse_studies(
         raise UserError(f"{error}{hint if method == name else ''}")
     plugins: dict[str, Plugin] = {}
     if run_code and is_plugin(method):
-        method = _pinned(method, plugins)
+        method = _pinned(method, plugins, copies)
         _check_own_method(plugins[method])
     written: Params = {}
     for section, kind in SECTIONS.items():
         override = mapping(own.pop(section, None), f"methods.{name}.{section}")
         values = merge_section(mapping(shared.get(section), section), override)
         if section == "model" and run_code and "name" in values:
-            values["name"] = _pinned(values["name"], plugins)
+            values["name"] = _pinned(values["name"], plugins, copies)
         if section == "optimizer" and "lr" not in values and _fine_tunes(written):
             values["lr"] = _FINE_TUNING_RATE
         written |= {f"{section}.{k}": v for k, v in _with_ranges(kind, values, section).items()}
@@ -217,15 +223,20 @@ def _config(method: str, plugins: Mapping[str, Plugin]) -> type[Settings] | None
     return None if kind is None else kind.Config
 
 
-def _pinned(value: Any, plugins: dict[str, Plugin]) -> Any:
+def _pinned(value: Any, plugins: dict[str, Plugin], copies: Folder | None) -> Any:
     """A name, or a range of names, with each file read into `plugins` and its digest added."""
     if isinstance(value, Mapping):
-        return {key: _pinned(inner, plugins) for key, inner in value.items()}
+        return {key: _pinned(inner, plugins, copies) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_pinned(inner, plugins) for inner in value]
+        return [_pinned(inner, plugins, copies) for inner in value]
     if not is_plugin(value):
         return value
-    plugin = Plugin.read(value)
+    # A name with a digest stands for that very text, wherever the original has gone since.
+    digest = value.rpartition("@")[2]
+    if copies and re.fullmatch("[0-9a-f]{12}", digest) and copies.has(f"{digest}.py"):
+        plugin = Plugin.of(value, copies.read(f"{digest}.py"))
+    else:
+        plugin = Plugin.read(value)
     plugins[plugin.pinned] = plugin
     return plugin.pinned
 

@@ -34,7 +34,7 @@ def experiment(features):
         "methods": {"erm": {}},
         "optimizer": {"lr": NARROW},
         "training": {"steps": 6, "batch_size": 32, "evaluations": 2},
-        "search": {"trials": 6, "seeds": 1, "prune": False, "select": "accuracy"},
+        "search": {"trials": 6, "seeds": 1, "prune": False, "select": "accuracy", "finalists": 1},
     }
 
 
