@@ -88,13 +88,24 @@ def tune(
     overrides, folder = parse_overrides(overrides), _out(out, _name(experiment))
     if trials is not None and overrides.setdefault("search.trials", trials) != trials:
         raise UserError("--trials and search.trials say different things. Give one of them.")
+    request = request_for(experiment, folder, methods, overrides, from_run)
+    again = _restarted(request.experiment, restart)
+    return execute(replace(request, restart=again, dry_run=dry_run), verbose)
+
+
+def request_for(
+    experiment: Location | Mapping[str, Any],
+    out: Folder,
+    methods: Sequence[str] | None,
+    overrides: Mapping[str, Any],
+    from_run: Location | None = None,
+) -> Request:
     if plan := _plan(experiment, overrides):
-        plan = plan.unless_kept_in(folder)
+        plan = plan.unless_kept_in(out)
     loaded = Experiment.load(plan.document if plan else experiment, methods, overrides)
     source = Folder.at(from_run) if from_run else None
-    line = command_line("tune", experiment, methods, overrides, folder, source)
-    again = _restarted(loaded, restart)
-    return execute(Request(loaded, folder, plan, again, dry_run, line, source), verbose)
+    line = command_line("tune", experiment, methods, overrides, out, source)
+    return Request(loaded, out, plan, (), False, line, source)
 
 
 def train(
@@ -194,11 +205,14 @@ def _out(out: Location | None, name: str) -> Folder:
     return Folder.at(out) if out else Folder.at(os.environ.get("RAY_OOD_RUNS") or "runs") / name
 
 
-def execute(request: Request, verbose: bool = False, one_job: bool = False) -> dict[str, Any]:
-    """Prepare, search and summarize, while the terminal listens."""
+def execute(
+    request: Request, verbose: bool = False, one_job: bool = False, quiet: bool = False
+) -> dict[str, Any]:
+    """Prepare, search and summarize, while the terminal listens unless it is to be `quiet`."""
     Run(request.out).check_target()
     executor = choose_executor(request.experiment.resources, one_job)
-    with _tracked(request), executor.connected(), listening(SearchDisplay()):
+    display = contextlib.nullcontext() if quiet else listening(SearchDisplay())
+    with _tracked(request), executor.connected(), display:
         prepared = prepare(request, executor)
         if request.dry_run:
             return estimate_search(prepared)
@@ -209,9 +223,11 @@ def execute(request: Request, verbose: bool = False, one_job: bool = False) -> d
             _write_page(data)
             emit(Reported(data))
     # Everything is written before it is printed, so that a closed pipe loses nothing.
-    print_results(data, scheduler.dataset, verbose)
+    if not quiet:
+        print_results(data, scheduler.dataset, verbose)
     _refuse_failures(scheduler, summary.results)
-    _print_where(scheduler)
+    if not quiet:
+        _print_where(scheduler)
     return summary.results
 
 
