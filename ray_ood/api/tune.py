@@ -101,7 +101,7 @@ def request_for(
     from_run: Location | None = None,
 ) -> Request:
     if plan := _plan(experiment, overrides):
-        plan = plan.unless_kept_in(out)
+        plan = plan.settled(out, methods)
     loaded = Experiment.load(plan.document if plan else experiment, methods, overrides)
     source = Folder.at(from_run) if from_run else None
     line = command_line("tune", experiment, methods, overrides, out, source)
@@ -148,7 +148,7 @@ def train(
     overrides, name = parse_overrides(overrides), _name(experiment)
     if plan := _plan(experiment, overrides):
         out = _out(out, f"{name}-{slug(method or next(iter(plan.document['methods'])))}").uri
-        plan = plan.unless_kept_in(Folder.at(out))
+        plan = plan.settled(Folder.at(out), [method] if method else None)
     methods = [method] if method else None
     loaded = Experiment.load(plan.document if plan else experiment, methods, overrides)
     study = loaded.studies[0].at_defaults()

@@ -19,6 +19,7 @@ from ray_ood.io.storage import Folder
 from ray_ood.methods import METHODS
 from ray_ood.methods.base import Method
 from ray_ood.methods.xrm import TwinSettings
+from ray_ood.training.family import family_of
 from ray_ood.training.trial import SECTIONS, TrialConfig
 
 Kind = Literal["weak_view", "xrm", "ail"]
@@ -179,9 +180,11 @@ def parse_studies(
         method = _pinned(method, plugins, copies)
         _check_own_method(plugins[method])
     written: Params = {}
+    given: set[str] = set()
     for section, kind in SECTIONS.items():
         override = mapping(own.pop(section, None), f"methods.{name}.{section}")
         values = merge_section(mapping(shared.get(section), section), override)
+        given |= {f"{section}.{key}" for key in values}
         if section == "model" and run_code and "name" in values:
             values["name"] = _pinned(values["name"], plugins, copies)
         if section == "optimizer" and "lr" not in values and _fine_tunes(written):
@@ -203,10 +206,29 @@ def parse_studies(
     _check_ranges(Study(name, method, fixed, ranges, plugins))
     grid = {key: ranges.pop(key).values for key in list(ranges) if ranges[key].kind == "grid"}
     cells = [dict(zip(grid, cell, strict=True)) for cell in itertools.product(*grid.values())]
-    return [
+    studies = (
         Study(_cell_name(name, cell), method, fixed | cell, ranges, plugins, search)
         for cell in cells
-    ]
+    )
+    return [_with_family_defaults(study, given) for study in studies]
+
+
+def _with_family_defaults(study: Study, given: set[str]) -> Study:
+    """Trees have defaults and ranges of their own, for the keys that were not `given`."""
+    defaults, *others = (family_of(trial.model).defaults() for trial in study.extremes())
+    if any(other != defaults for other in others):
+        if "optimizer.lr" in given:
+            return study
+        raise UserError(
+            f"The models of {study.name} need different learning rates. Make model.name a grid, "
+            "which gives each a study with its own ranges, or give optimizer.lr."
+        )
+    taken = given | ({"training.steps"} if "training.epochs" in given else set())
+    values = {f"{s}.{k}": v for s in defaults for k, v in defaults[s].items()}
+    values = {key: value for key, value in values.items() if key not in taken}
+    ranges = {k: Range.parse(v, k) for k, v in values.items() if isinstance(v, Mapping)}
+    fixed = {key: value for key, value in values.items() if key not in ranges}
+    return replace(study, fixed=study.fixed | fixed, ranges=study.ranges | ranges)
 
 
 def _has_own_search(entry: Mapping[str, Any], config: type[Settings] | None) -> bool:
