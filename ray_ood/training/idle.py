@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ray_ood.config.plugins import is_plugin
 from ray_ood.config.sections import HEADS
+from ray_ood.training.family import family_of
 from ray_ood.training.study import Study
 from ray_ood.training.trial import TrialConfig
 
@@ -42,6 +43,8 @@ def always_idle(study: Study, kind: str | None = None) -> dict[str, str]:
 
 def _of_model(trial: TrialConfig, kind: str | None) -> Iterator[tuple[str, str]]:
     model, name = trial.model, trial.model.name.partition("@")[0]
+    for key in sorted(family_of(model).unread(model)):
+        yield key, f"the model {name} does not read it"
     sizes = {"mlp": {"width", "depth"}, "cnn": {"width"}}.get(name, set())
     if is_plugin(name):
         make = trial.model_plugin and trial.model_plugin.load()

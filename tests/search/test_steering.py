@@ -271,6 +271,8 @@ def test_another_runs_best_settings_come_first_on_another_model_and_dataset(
     [
         ({"model.width": {"int": [2, 9]}}, "'model.width', .* linear has no width"),
         ({"model.depth": {"grid": [1, 2]}}, "'model.depth', .* linear has no depth"),
+        ({"model.leaves": {"int": [2, 9]}}, "linear does not read it"),
+        ({"model.name": "trees", "optimizer.momentum": {"uniform": [0, 0.9]}}, "trees does not"),
         ({"model.pretrained": {"choice": [True, False]}}, "for a pretrained backbone"),
         ({"methods": {"rcsv": {"lambda": 0, "rho": {"uniform": [1, 2]}}}}, "lambda is 0"),
     ],
