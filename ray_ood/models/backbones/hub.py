@@ -40,7 +40,8 @@ def load(name: str, pretrained: bool, pin: Pin, companion: Any) -> tuple[Any, An
         _refuse_kernels(config)
         if pretrained:
             kind = _projecting_class(config) or transformers.AutoModel
-            model = kind.from_pretrained(name, dtype=torch.float32, **options)
+            # On a GPU, transformers would otherwise download kernels from the hub and run them.
+            model = kind.from_pretrained(name, dtype=torch.float32, use_kernels=False, **options)
         else:
             model = _from_config(transformers.AutoConfig.from_pretrained(name, **options).to_dict())
     except Exception as error:  # The hub's client and transformers share no base class of errors.
