@@ -41,7 +41,7 @@ def assert_trains_and_reloads(model, dataset, folder):
     assert (
         any(name.startswith("encoder") for name in moved) == loop.learner.method.task.encoder_learns
     )
-    assert not any("running_" in name for name in moved)
+    assert any("running_" in name for name in moved) == ("resnet" in model["name"])
 
     save_model(Folder.at(folder), loop.learner.model, after, trial.model, dataset.manifest)
     inputs = to_device(dataset.inputs("test", np.arange(3)), CPU)
