@@ -192,6 +192,20 @@ class Embedding:
             return 0
         return sum(chunk.stop - chunk.start for chunk in self._missing())
 
+    def features(self, split: str, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """The views of some rows, given in rising order. No other split is read or embedded."""
+        own = replace(self, dataset=self.dataset.only(split))
+        wanted = {c: rows[(rows >= c.start) & (rows < c.stop)] - c.start for c in own._chunks()}
+        if missing := [chunk for chunk in own._missing() if len(wanted[chunk])]:
+            own._compute(missing, embed_here)
+        cached = own._cached_chunks()
+        parts = [
+            {name: view[places] for name, view in _views(cached, chunk).items()}
+            for chunk, places in wanted.items()
+            if len(places)
+        ]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
     def write(self, out: Folder | None = None, embed: Embed = embed_here) -> Dataset:
         """Embed what the cache lacks, and write the dataset to `out`, or into the cache."""
         if self.dataset.manifest.inputs.kind == "features":
