@@ -41,6 +41,8 @@ class Progress:
     rows: int = 0
     # Each member's latest worst-group accuracy on validation.
     worst_groups: Mapping[int, float] = field(default_factory=dict)
+    # The status and the best score of each member that has one.
+    scores: Mapping[int, tuple[str, float]] = field(default_factory=dict)
 
 
 Report = Callable[[Progress], None]
@@ -143,7 +145,9 @@ class Loop:
         metric = "inferred_groups" if self.board.rule.inferred else "worst_group"
         seen = (outcome.evaluations.get(metric) for outcome in self.board.outcomes)
         worst_groups = {member: values[-1] for member, values in enumerate(seen) if values}
-        return Progress(done, self.best_score, self.rows, worst_groups)
+        outcomes = enumerate(self.board.outcomes)
+        scores = {member: (o.status, o.at_best("score")) for member, o in outcomes if o.rank}
+        return Progress(done, self.best_score, self.rows, worst_groups, scores)
 
     def run(self) -> Scoreboard:
         """If the loop leaves off at `stop_at`, the board's trials are still running."""
