@@ -100,5 +100,5 @@ def test_weights_are_stored_and_rows_of_weight_zero_left_out(tmp_path):
 def test_a_sampler_draws_by_weight(sampler, expected):
     labels = Labels(np.array([0, 0, 1, 1]), None, None, "ny", weight=np.array([1.0, 3, 2, 4]))
     assert row_probabilities(sampler, labels) == pytest.approx(expected)
-    rows = Plan(labels, [sampler], 20_000, seed=0, stage=0).rows(0)
+    rows = Plan([sampler], labels, 20_000, seed=0, stage=0).rows(0)
     assert np.bincount(rows) / len(rows) == pytest.approx(expected, abs=0.012)
