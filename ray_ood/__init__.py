@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from ray_ood.api.prepare import embed, prepare
     from ray_ood.api.report import report
     from ray_ood.api.status import status
+    from ray_ood.api.trials import trials
     from ray_ood.api.tune import count_gpus, train, tune
+    from ray_ood.api.watch import watch
     from ray_ood.config.settings import setting
     from ray_ood.methods.base import Method, Move, Stage
     from ray_ood.methods.step import Step
@@ -52,7 +54,9 @@ __all__ = [
     "setting",
     "status",
     "train",
+    "trials",
     "tune",
+    "watch",
 ]
 
 # Imported on first use: torch and Ray take seconds, and `ray-ood --help` needs neither.
@@ -62,6 +66,8 @@ _HOMES = {
     "train": "tune.train",
     "tune": "tune.tune",
     "status": "status.status",
+    "trials": "trials.trials",
+    "watch": "watch.watch",
     "report": "report.report",
     "diagnose": "diagnose.diagnose",
     "predict": "predict.predict",

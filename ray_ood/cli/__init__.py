@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import ray_ood
-from ray_ood.cli import data
+from ray_ood.cli import data, watching
 from ray_ood.cli.data import Many, One, given, option, switch
 from ray_ood.cli.diagnose import diagnose
 from ray_ood.io.exiting import command
@@ -149,6 +149,10 @@ def status(
     found = ray_ood.status(run, quiet=as_json)
     if as_json:
         print(json.dumps(found, indent=1))
+
+
+app.command()(watching.trials)
+app.command()(watching.watch)
 
 
 @app.command()
