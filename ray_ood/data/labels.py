@@ -97,12 +97,15 @@ class FoundGroups:
     names: tuple[str, ...]
     # Of the rows. It tells them from others that the same folder has held.
     digest: str
+    # Whether the validation rows that no group is large enough for are judged as one more group.
+    keeps_rare: bool = False
 
     def attribute(self, split: str) -> np.ndarray:
         return _attribute(self, split)
 
     def judged(self, validation: Labels) -> np.ndarray:
-        return judged_groups(validation.label, self.attribute("validation"), len(self.names))
+        group = judged_groups(validation.label, self.attribute("validation"), len(self.names))
+        return np.where(group < 0, group.max() + 1, group) if self.keeps_rare else group
 
 
 @lru_cache(maxsize=8)
