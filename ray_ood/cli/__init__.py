@@ -194,6 +194,14 @@ def export(
             "the backbone's library; onnx if it is neither, or if --out ends in .onnx",
         ),
     ] = None,
+    inputs: Annotated[
+        One,
+        option(
+            "features|columns",
+            "What a table's ONNX file reads: the encoded rows, or the raw columns.",
+            "features",
+        ),
+    ] = None,
     method: data.Method = None,
     backbone: data.Backbone = None,
     trust_code: data.TrustCode = False,
