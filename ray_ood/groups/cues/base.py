@@ -133,7 +133,8 @@ class Cue:
     # In nats, over the sample's training rows.
     gain: float
     column: str | None = None
-    # The flags of `prepare` that act on it, the most fitting first.
+    # What acts on it, the most fitting first: `drop` and `attribute` are flags of `prepare`, and
+    # `inference` is a setting of `tune`.
     flags: Mapping[str, str] = field(default_factory=dict)
     # The inputs at some places once the cue is taken away, and how that is done.
     without: Callable[[np.ndarray], Altered] | None = None

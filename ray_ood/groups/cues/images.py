@@ -1,5 +1,6 @@
 """The tints, patches, files and clusters of images that predict the label."""
 
+import shlex
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ from ray_ood.data.images import identify
 from ray_ood.data.samplers import generator
 from ray_ood.groups.cues.base import Condition, Cue, Sample, split_gain
 from ray_ood.groups.cues.columns import Column, best_range, best_values
+
+# The view of `inference.view` that reads thumbnails.
+COLOURS = "colours"
 
 _SIDE, _BLOCK_ROWS, _LEVELS = 24, 128, 16
 _HUES = {
@@ -32,6 +36,11 @@ _PLACES = [
     ["on the left", "in the middle", "on the right"],
     ["in the bottom left corner", "at the bottom", "in the bottom right corner"],
 ]
+
+
+def _inferring_from(view: str) -> dict[str, str]:
+    """No flag of `prepare` can name a look, but `tune` can infer its groups from that view."""
+    return {"inference": shlex.quote(f"inference.view={view}")}
 
 
 def _resized(pixels: np.ndarray, shape: tuple[int, ...], how: Image.Resampling) -> np.ndarray:
@@ -153,6 +162,7 @@ def pixel_cues(sample: Sample, small: np.ndarray) -> Iterator[Cue]:
                 look.name,
                 Condition(f"the image has {look.name}", look.holds),
                 sample.gain(look.holds),
+                flags=_inferring_from(COLOURS),
                 without=partial(look.without, sample),
                 removal="the tint is taken out" if look.is_tint else "that part is covered",
                 plainness=-np.abs(measure - np.median(measure[look.holds])),
@@ -206,6 +216,7 @@ def cluster_cues(
             Condition(f"the row is in {name}", holds),
             sample.gain(holds),
             view,
+            flags=_inferring_from(view),
             without=partial(_moved, sample, features, holds) if features else None,
             removal="its features are moved to those of the same class outside it",
             plainness=-distance,

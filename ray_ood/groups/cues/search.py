@@ -50,10 +50,11 @@ def find_cues(
         found = _in_table(sample, attribute)
     else:
         found = _in_images(sample, features)
-    if manifest.preprocessing:
-        return found
-    # A benchmark is not prepared from columns, so no flag of `prepare` applies to it.
-    return replace(found, cues=[replace(cue, flags={}) for cue in found.cues])
+    # A benchmark is not prepared from columns, and groups are inferred only without an attribute.
+    usable = {"drop", "attribute"} if manifest.preprocessing else set()
+    usable |= {"inference"} if attribute is None else set()
+    flags = ({key: text for key, text in cue.flags.items() if key in usable} for cue in found.cues)
+    return replace(found, cues=[replace(cue, flags=next(flags)) for cue in found.cues])
 
 
 def _strongest(sample: Sample, cues: Iterable[Cue]) -> list[Cue]:
@@ -99,7 +100,7 @@ def _in_images(sample: Sample, features: Mapping[str, np.ndarray]) -> Findings:
         small = images.thumbnails(sample)
         files = images.file_cues(sample) if kind == "images" else ()
         named = _strongest(sample, [*images.pixel_cues(sample, small), *files])
-        views = views or {"pixels": small.reshape(len(small), -1)}
+        views = views or {images.COLOURS: small.reshape(len(small), -1)}
     clusters = [
         cue
         for view, vectors in views.items()

@@ -5,6 +5,7 @@ from typing import Any
 
 from ray_ood.data.dataset import Dataset
 from ray_ood.reporting.report_data import ReportData
+from ray_ood.reporting.terminal.diagnosis import how_to_act
 from ray_ood.runs.diagnosis import read_diagnosis
 
 # Makes an example of a dataset's split and row, with a name and a caption.
@@ -30,7 +31,8 @@ def section(report_data: ReportData, data: Dataset | None, show: Show) -> dict[s
     slices = [own | {"name": own["name" if data else "masked_name"]} for own in found["slices"]]
     hides = not data and any(cue["kind"] not in ("column", "gaps") for cue in cues)
     erm = found["erm"] if found["erm"] != found["model"] else None
-    return found | {"cues": cues, "slices": slices, "erm": erm, "hides": hides}
+    shown = {"cues": cues, "slices": slices, "erm": erm}
+    return found | shown | {"hides": hides, "advice": how_to_act(cues)}
 
 
 def _sheets(cue: Mapping[str, Any], data: Dataset, show: Show) -> dict[str, list[object]]:

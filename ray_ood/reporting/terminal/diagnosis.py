@@ -20,6 +20,15 @@ def _interval(ends: Sequence[float]) -> str:
     return " to ".join(map(percent, ends))
 
 
+def how_to_act(cues: Sequence[Mapping[str, Any]]) -> str | None:
+    keys = {key for cue in cues for key in cue["flags"]}
+    if "inference" in keys:
+        return "To train against one, add its setting to `ray-ood tune`, with a new --out."
+    if keys:
+        return "To act on one, add its flag to `ray-ood prepare`, with a new --out, and tune again."
+    return None
+
+
 def print_diagnosis(found: Mapping[str, Any], page: Folder | None, examples: bool) -> None:
     model, erm = found["model"], found["erm"] if found["erm"] != found["model"] else None
     accuracies = " and ".join(f"{percent(v)}% for {k}" for k, v in found["accuracy"].items())
@@ -35,8 +44,8 @@ def print_diagnosis(found: Mapping[str, Any], page: Folder | None, examples: boo
         say("\nA cue is a shortcut only if it will not hold where the model is used.")
     else:
         say("\nNo cue was found: no single property of a row predicts the label beyond chance.")
-    if any(cue["flag"] for cue in found["cues"]):
-        say("To act on one, add its flag to `ray-ood prepare`, with a new --out, and tune again.")
+    if advice := how_to_act(found["cues"]):
+        say(advice)
     print_slices(found["slices"], erm)
     if page:
         hidden = not examples and any(
