@@ -6,6 +6,7 @@ import ray_ood
 from benchmarks import (
     audit,
     embedding,
+    fairness,
     faults,
     fine_tuning,
     launch,
@@ -37,6 +38,8 @@ BENCHMARKS = {
     "continuing": trials.continuing,
     "tables": tables.measure,
     "wide": tables.wide,
+    "limit": fairness.limit,
+    "estimator": fairness.estimator,
     "audit": audit.measure,
     "busy": machine.busy,
     "sigterm": machine.sigterm,
