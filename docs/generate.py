@@ -82,6 +82,8 @@ MEANINGS = {
     "unset, as many as a quarter more steps pay for. 1 takes the best trial.",
     "search.average": "Try the [average of this many best trials]"
     "(methods.md#better-winners-from-the-same-trials) as the winner.",
+    "search.ablation_seeds": "[Measure what each setting is worth](effects.md#measuring-them) on this "
+    "many seeds.",
     "search.seed": "Seeds Optuna's sampler and the inference of groups.",
     "search.prune": "[Stop weak trials early](speed.md#early-stopping).",
     "search.stop_on_ties": "End a study once [most of its trials tie]"

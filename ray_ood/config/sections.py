@@ -79,6 +79,7 @@ class SearchSettings(Settings):
     seeds: int = setting(3, ge=0)
     finalists: PositiveInt | None = None
     average: PositiveInt = 1
+    ablation_seeds: int = setting(0, ge=0)
     seed: Seed = 0
     prune: bool = True
     stop_on_ties: bool = True
