@@ -15,7 +15,9 @@ from ray_ood.config.sections import SearchSettings
 from ray_ood.io.storage import Folder
 from ray_ood.reporting.edges import _edges
 from ray_ood.runs import lease
+from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.records import Record
+from ray_ood.runs.run import Run
 from ray_ood.runs.trial_log import TrialLog
 from ray_ood.search import optuna_study
 from ray_ood.search.jobs import TrainJob
@@ -281,6 +283,13 @@ def test_a_setting_that_does_nothing_is_not_searched(change, message, experiment
     with pytest.raises(UserError, match=message):
         tune_here(experiment, tmp_path / "run", overrides=change)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_run_that_searched_such_a_setting_is_continued(experiment, features, tmp_path):
+    change = {"model.width": {"int": [2, 9]}, "search.seeds": 0}
+    Run(Folder.at(tmp_path)).open(Experiment.load(experiment, None, change), features.manifest)
+    results = tune_here(experiment, tmp_path, overrides=change, trials=1)
+    assert results["methods"]["erm"]["searched"] == ["model.width", LR]
 
 
 def test_a_shared_or_default_range_is_searched_only_where_it_matters(experiment, tmp_path):
