@@ -29,6 +29,7 @@ ROW_FILES = (LOGITS, TRAIN_LOGITS, *TRAINED_ROWS)
 
 SEARCH_JOB = r"\d{5,}"
 FINAL_JOB = r"(seed-\d+|(partners|finalists)-\d+-[0-9a-f]{12}|best)"
+ABLATION, ABLATION_JOB = "ablation", r"\d+-[0-9a-f]{12}"
 FINALS = r"(winner-\d{5,}|finalists)"
 
 
@@ -40,7 +41,8 @@ def one_of(*names: str) -> str:
 IN_MODEL = one_of(*MODEL_FILES, *ROW_FILES)
 IN_JOB = rf"({one_of(ASKED, RECORDS, FAILURE, CHECKPOINT)}|{MODEL}(-\d+)?/{IN_MODEL})"
 IN_FINALS = rf"({FAILURE}|{FINAL_JOB}/{IN_JOB})"
-IN_STUDY = f"({one_of(TRACKING)}|{SEARCH_JOB}/{IN_JOB}|{FINALS}/{IN_FINALS})"
+_JOBS = f"({SEARCH_JOB}|{ABLATION}/{ABLATION_JOB})"
+IN_STUDY = f"({one_of(TRACKING)}|{_JOBS}/{IN_JOB}|{FINALS}/{IN_FINALS})"
 
 
 def has_model(folder: Folder) -> bool:
