@@ -14,10 +14,11 @@ CHANCE = 0.5
 def judged_cells(values: np.ndarray, labels: Labels, needs: str | None, inferred: bool) -> Cells:
     """The means of `values` in the groups that a rule judges by, or else in the classes."""
     if needs == "identity":
-        return Cells.overlapping(values, labels.identity_groups().reshape(-1, len(labels)))
+        members = labels.identity_groups().reshape(-1, len(labels))
+        return Cells.overlapping(values, members)
     by_need = {"attribute": labels.group, "environment": labels.environment}
     codes = labels.inferred if inferred else by_need.get(needs or "")
-    return Cells.of(values, labels.label if codes is None else codes)
+    return Cells.of(values, labels.label if codes is None else codes, labels.weight)
 
 
 def tie_loss(losses: np.ndarray, labels: Labels, needs: str | None, inferred: bool) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The end of a study: its winner is trained again on fresh seeds, and then scored."""
 
-import hashlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -18,11 +17,10 @@ from ray_ood.runs.trial_log import Entry, TrialLog
 from ray_ood.runs.winners import read_winner
 from ray_ood.search import winners
 from ray_ood.search.decision import rule_of
+from ray_ood.search.finalists import Chosen, Limit, packed
 from ray_ood.search.jobs import Job, TrainJob
-from ray_ood.search.resources import split_into_packs
-from ray_ood.search.winners import partners
+from ray_ood.search.winners import is_same_model, partners
 from ray_ood.training.study import Study
-from ray_ood.training.trial import TrialConfig
 
 
 def _seed_failure(folder: Folder) -> str | None:
@@ -34,21 +32,24 @@ def _seed_failure(folder: Folder) -> str | None:
 class FinalSeeds:
     """Each step may be cut short at any point, and the next command takes it up again."""
 
-    def __init__(self, study: Study, experiment: Experiment, trial_log: TrialLog, run: Run) -> None:
-        assert trial_log.best is not None and trial_log.best_model is not None
+    def __init__(
+        self, study: Study, experiment: Experiment, trial_log: TrialLog, run: Run, chosen: Chosen
+    ) -> None:
         self.study, self.experiment, self.run = study, experiment, run
         self.target = run.winner(study.name)
-        self.jobs, self.best, self.model = trial_log.folder, trial_log.best, trial_log.best_model
-        self.trial = study.trial(self.best.params)
+        self.jobs, self.search_model = trial_log.folder, trial_log.best_model
+        self.best, self.facts = chosen.record, chosen.facts
+        self.trial = study.trial(chosen.params)
         self.folder = self.jobs / f"winner-{self.best.number:05d}"
         stored = self._stored()
         # Asking for fewer seeds than a winner has takes none away.
         count = max(experiment.search.seeds, stored["seeds_asked"] if stored else 0)
-        seeds = [(self.trial.training.seed + 1 + n) % 2**31 for n in range(count)]
+        first = study.trial(self.best.params).training.seed + 1
+        seeds = [(first + n) % 2**31 for n in range(count)]
         self.seeds = {seed: self.folder / f"seed-{seed}" for seed in seeds}
         before = stored.get("average", {}) if stored else {}
         self.average = max(experiment.search.average, before.get("asked", 1))
-        self.partners = partners(study, trial_log.records, self.average)
+        self.partners = partners(study, self.best, trial_log.records, self.average)
         self.scored = bool(
             stored
             and not stored.get("unfinished")
@@ -57,18 +58,18 @@ class FinalSeeds:
             and not self._has_jobs_to_retry(stored)
         )
         self.packs: dict[int, list[Entry]] = {}
-        # The job that trained the best trial, for when its model is damaged or gone.
-        self.again = replace(trial_log.entries[self.best.number], folder=self.folder / "best")
+        # The job that trained the model to save, for when that is damaged or gone.
+        self.again = replace(chosen.entry, folder=self.folder / "best")
         self.retrained = self.again.folder / member_model(self.best.number)
-        kept = [self.target, self.model] if stored else [self.model]
+        kept = [self.target, chosen.model] if stored else [chosen.model]
         self.saved = next(filter(own.has_model, kept), self.retrained)
 
     def _stored(self) -> dict[str, Any] | None:
-        """The stored winner, if it is this trial."""
+        """The stored winner, if it is this trial on this seed."""
         if not self.target.has(WINNER):
             return None
         stored = self.target.read_json(WINNER, WINNER_FORMAT)
-        return stored if stored["trial"] == self.best.number else None
+        return stored if is_same_model(stored, self.best.number, self.trial) else None
 
     def _has_jobs_to_retry(self, stored: dict[str, Any]) -> bool:
         """Whether a job raised or died. The folders of all are then kept for another try."""
@@ -85,20 +86,16 @@ class FinalSeeds:
                 params = self.best.params | {"training.seed": seed}
                 yield make(Entry(folder, [self.best.number], [params], rungs=None))
 
-    def partner_jobs(
-        self, make: Callable[[Entry], TrainJob], limit: Callable[[TrialConfig], int]
-    ) -> Iterator[Job]:
+    def partner_jobs(self, make: Callable[[Entry], TrainJob], limit: Limit) -> Iterator[Job]:
         """The next best trials, on the winner's own seed and on each fresh one."""
         for seed in (self.trial.training.seed, *self.seeds):
-            params = [record.params | {"training.seed": seed} for record in self.partners]
-            trials, self.packs[seed] = [self.study.trial(point) for point in params], []
-            for pack in split_into_packs(trials, list(map(limit, trials)), slots=1):
-                numbers = [self.partners[place].number for place in pack]
-                name = hashlib.sha256(repr(numbers).encode()).hexdigest()[:12]
-                folder = self.folder / f"partners-{seed}-{name}"
-                self.packs[seed].append(Entry(folder, numbers, [params[p] for p in pack], None))
-                if not folder.has(RECORDS):
-                    yield replace(make(self.packs[seed][-1]), keeps_all=True)
+            each = [seed] * len(self.partners)
+            self.packs[seed] = packed(
+                self.study, self.partners, each, self.folder, "partners", limit
+            )
+            for pack in self.packs[seed]:
+                if not pack.folder.has(RECORDS):
+                    yield replace(make(pack), keeps_all=True)
 
     def _partner_models(self) -> dict[int, dict[int, Folder]]:
         """By trial and then by seed. One that failed on any seed is left out on all."""
@@ -126,20 +123,18 @@ class FinalSeeds:
         facts: dict[str, Any] = {
             "trial": self.best.number,
             "seeds_asked": len(self.seeds),
-            "step": int(self.best.outcome.at_best("step")),
+            **self.facts,
             "config": self.trial.entry(),
             "failed_seeds": [{"seed": s, "cause": cause} for s, cause in causes.items() if cause],
         }
         facts |= self._draws_on(inherited)
-        if self.best.outcome.remark:
-            facts["remark"] = self.best.outcome.remark
         if self.partners:
             facts["average"] = {
                 "asked": self.average,
                 "partners": [r.number for r in self.partners],
             }
         search = self.experiment.search.model_copy(
-            update={"trials": 1, "average": 1, "hours": None}
+            update={"trials": 1, "finalists": None, "average": 1, "hours": None}
         )
         alone, name = replace(self.experiment, search=search), self.study.name
         if (before := read_winner(self.target)) and before["trial"] != self.best.number:
@@ -163,9 +158,17 @@ class FinalSeeds:
             target_rows=self.run.rows(name),
         )
 
+    def _renew_finalists(self) -> None:
+        """A winner that has beaten other finalists than before needs no scoring again."""
+        finalists = self.facts.get("finalists")
+        if self.scored and (stored := self._stored()) and stored.get("finalists") != finalists:
+            self.target.write_json(WINNER, WINNER_FORMAT, stored | {"finalists": finalists})
+
     def clear(self) -> None:
         """Once the winner is scored, delete the models that it was scored from."""
-        own.delete_model(self.model)
+        self._renew_finalists()
+        if self.search_model:
+            own.delete_model(self.search_model)
         jobs = [*self.seeds.values(), *(p.folder for packs in self.packs.values() for p in packs)]
         may_retry = not self.scored and not all(job.has(RECORDS) for job in jobs)
         for name in self.jobs.names():

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ray_ood.data.pins import without_paths
 from ray_ood.evaluation.anonymity import without_row_names
 from ray_ood.evaluation.recommendation import recommend
 from ray_ood.evaluation.selection import RULES
+from ray_ood.evaluation.shift import fall_on_test
 from ray_ood.runs import RESULTS, RESULTS_FORMAT, STUDY_DB, TRIALS
 from ray_ood.runs.about import About
 from ray_ood.runs.records import Record, best_record
@@ -22,6 +24,7 @@ from ray_ood.runs.run import Run
 from ray_ood.runs.trial_log import stored_records
 from ray_ood.runs.winners import read_winner
 from ray_ood.search import optuna_study
+from ray_ood.search.saturation import saturation
 from ray_ood.training.study import KINDS, Study
 from ray_ood.training.trial import TrialResult
 
@@ -84,6 +87,8 @@ def _entry(run: Run, study: Study, records: list[Record], about: About) -> dict[
         "seeds": [],
         "saved": None,
     }
+    if tied := saturation(records):
+        entry["saturation"] = asdict(tied)
     folder, best = run.winner(study.name), best_record(records)
     if best is None or (winner := read_winner(folder)) is None:
         return entry
@@ -108,7 +113,8 @@ def _entry(run: Run, study: Study, records: list[Record], about: About) -> dict[
         "validation": ["label", *sorted(filter(None, on_validation))],
     }
     where = folder.uri.removeprefix(f"{run.folder.uri}/")
-    return entry | winner | {"labels_used": used, "folder": where}
+    entry |= winner | {"labels_used": used, "folder": where}
+    return entry | ({"fall_on_test": fall} if (fall := fall_on_test(entry)) else {})
 
 
 def _trials_table(studies: Mapping[str, tuple[Study, Sequence[Record]]]) -> pa.Table:

@@ -1,4 +1,4 @@
-"""Runs one study: waves of trials, then its winner on fresh seeds, then the scoring."""
+"""Runs one study: waves of trials, its finalists, its winner on fresh seeds, and the scoring."""
 
 import math
 import time
@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import replace
 
 from ray_ood.data.dataset import Dataset
+from ray_ood.io.events import note
 from ray_ood.io.storage import Folder
 from ray_ood.runs import WINNER
 from ray_ood.runs.experiment import Experiment
@@ -15,9 +16,11 @@ from ray_ood.runs.status import Phase
 from ray_ood.runs.trial_log import Entry, TrialLog
 from ray_ood.search.decision import rule_of
 from ray_ood.search.final_seeds import FinalSeeds
+from ray_ood.search.finalists import Finalists
 from ray_ood.search.jobs import Fault, Job, TrainJob
 from ray_ood.search.proposals import Proposer
 from ray_ood.search.resources import most_at_once, split_into_packs, wave_size
+from ray_ood.search.saturation import saturation
 from ray_ood.search.starts import inherited_needs, keep_start
 from ray_ood.search.winners import ScoreJob
 from ray_ood.training.family import family_of
@@ -62,7 +65,8 @@ class StudyRunner:
         self.phase = Phase.SEARCHING
         self.failure: str | None = None
         self._exempt: Folder | None = None
-        # None until the search has ended with a winner.
+        # Each is None until its phase begins.
+        self._finalists: Finalists | None = None
         self._final_seeds: FinalSeeds | None = None
         self.waiting: deque[Job] = deque(map(self._job, self.trial_log.unfinished))
 
@@ -94,7 +98,7 @@ class StudyRunner:
     def next_job(self) -> Job | None:
         self.advance()
         has_room = self.rolling and self.running < most_at_once(self.budget)
-        if has_room and self.phase is Phase.SEARCHING and not self.waiting and self.unasked:
+        if has_room and self.phase is Phase.SEARCHING and not self.waiting and self._asks_more():
             self.waiting.extend(self._next_wave())
         if not self.waiting:
             return None
@@ -143,7 +147,9 @@ class StudyRunner:
             return 0
         left = float(len(self.waiting) + self.running)
         if self.phase is Phase.SEARCHING:
-            left += math.ceil(self.unasked / min(self.pack_size, self.wave)) + self.search.seeds
+            left += math.ceil(self.unasked / min(self.pack_size, self.wave))
+        if self.phase in (Phase.SEARCHING, Phase.FINALISTS):
+            left += self.search.seeds
         return left
 
     def _limit(self, trial: TrialConfig) -> int:
@@ -152,11 +158,13 @@ class StudyRunner:
         return family_of(trial.model).pack_limit(trial, self.dataset)
 
     def _begin_next_batch(self) -> None:
-        final_seeds = self._final_seeds
-        if final_seeds is None and self.unasked:
+        finalists, final_seeds = self._finalists, self._final_seeds
+        if finalists is None and self._asks_more():
             self.waiting.extend(self._next_wave())
-        elif final_seeds is None:
+        elif finalists is None:
             self._end_search()
+        elif final_seeds is None:
+            self._end_finalists(finalists)
         elif self.phase is Phase.FRESH_SEEDS:
             self.phase = Phase.SCORING
             inherited = inherited_needs(self.run, self.study.name)
@@ -166,13 +174,50 @@ class StudyRunner:
                 final_seeds.clear()
             self.phase = Phase.DONE
 
+    def _asks_more(self) -> bool:
+        """Whether trials are left. Once validation cannot choose, the rest of the budget is not."""
+        if not self.unasked:
+            return False
+        found = saturation(self.trial_log.records) if self.search.stop_on_ties else None
+        if found is None or not (found.is_perfect or self._is_sampled):
+            return True
+        asked = len(self.trial_log.entries)
+        note(
+            f"{self.study.name} stops after {asked:,} of {self.budget:,} trials, because "
+            f"{found.tied:,} of them tie at {100 * found.score:.1f}% on validation. "
+            "To run them all, set search.stop_on_ties=false."
+        )
+        self.budget = asked
+        return False
+
+    @property
+    def _is_sampled(self) -> bool:
+        """Whether the trials so far stand for the whole space.
+
+        They do not where a small space is tried in order, or where a range has changed.
+        """
+        return self.study.points(self.proposer.wanted) is None and not self.study.changed
+
     def _end_search(self) -> None:
-        """Train the winner on fresh seeds, unless there is none or it has been scored already."""
         if self.trial_log.best is None:
             self.phase = Phase.DONE
             return
+        self._finalists = Finalists(
+            self.study,
+            self.search,
+            self.trial_log,
+            self.dataset.labels("validation"),
+            self.run.winner(self.study.name),
+            self._limit,
+            self._out_of_time and self.trial_log.statuses.total() < self.budget,
+        )
+        self.phase = Phase.FINALISTS
+        self.waiting.extend(self._finalists.jobs(self._job))
+
+    def _end_finalists(self, finalists: Finalists) -> None:
+        """Train the winner on fresh seeds, unless it has been scored already."""
         self._final_seeds = final_seeds = FinalSeeds(
-            self.study, self.experiment, self.trial_log, self.run
+            self.study, self.experiment, self.trial_log, self.run, finalists.choose()
         )
         self.phase = Phase.SCORING if final_seeds.scored else Phase.FRESH_SEEDS
         if not final_seeds.scored:

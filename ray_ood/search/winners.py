@@ -1,7 +1,7 @@
 """The last step of a study, and the only one that reads test rows: scoring its winner."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,11 +44,17 @@ from ray_ood.training.study import Study
 from ray_ood.training.trial import TrialConfig
 
 
-def partners(study: Study, records: list[Record], count: int) -> list[Record]:
+def is_same_model(winner: Mapping[str, Any], number: int, trial: TrialConfig) -> bool:
+    """Whether a `winner.json` is of that trial on that seed. A finalist is saved from another."""
+    seed = winner["config"]["training"]["seed"]
+    return bool(winner["trial"] == number and seed == trial.training.seed)
+
+
+def partners(study: Study, best: Record, records: list[Record], count: int) -> list[Record]:
     """The trials that make up `count` with the best. They share its first weights and labels."""
     if count == 1:
         return []
-    best, *others = ranked(records)
+    others = [record for record in ranked(records) if record.number != best.number]
     first = study.trial(best.params)
     if first.method.fitted_on_validation():  # No held-out rows are left to judge an average by.
         return []
@@ -114,7 +120,8 @@ class ScoreJob(Job):
         decision, metrics = fit_and_score(asked, logits, self.dataset, self.rule)
         # The folder counts as a winner's only by this file, so it is written last.
         if self.target.has(WINNER):
-            if self.target.read_json(WINNER, WINNER_FORMAT)["trial"] == winner["trial"]:
+            before = self.target.read_json(WINNER, WINNER_FORMAT)
+            if is_same_model(before, winner["trial"], self.trial):
                 mark_unfinished(self.target)
             else:
                 self.target.delete(WINNER)
