@@ -44,7 +44,7 @@ def _ties(entries: Mapping[str, Any], first: str | None) -> list[str]:
         return []
     name = first if first in names else names[0]
     tied, others = entries[name]["saturation"], len(names) - 1
-    also = f" Most trials also tie in {others:,} other stud{'ies' if others > 1 else 'y'}."
+    also = f" The same holds for {others:,} other stud{'ies' if others > 1 else 'y'}."
     return [
         f"Validation cannot choose the settings of {name}: {tied['tied']:,} of its "
         f"{tied['trials']:,} trials tie at {percent(tied['score'])}%, so the winner is only one "

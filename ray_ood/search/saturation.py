@@ -6,7 +6,7 @@ from ray_ood.evaluation.ties import CHANCE
 from ray_ood.runs.records import Record, ranked
 
 # Nothing can beat a perfect score, so fewer trials are enough to show that it is easily reached.
-_FEWEST_PERFECT, _FEWEST_TRIALS = 4, 8
+_FEWEST_TIED, _FEWEST_PERFECT = 5, 4
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,7 @@ def saturation(records: list[Record]) -> Saturation | None:
         return None
     below = [outcome for outcome in outcomes if outcome.at_best("score") < top]
     found = Saturation(top, len(outcomes) - len(below), len(outcomes))
-    if found.is_perfect:
-        # One that was stopped early may only have been slower to get there.
-        rivals = sum(outcome.status == "complete" for outcome in below)
-        return found if found.tied >= _FEWEST_PERFECT and found.tied > rivals else None
-    return found if found.trials >= _FEWEST_TRIALS and found.tied > len(below) else None
+    # One that was stopped early may only have been slower to get there.
+    rivals = sum(outcome.status == "complete" for outcome in below)
+    fewest = _FEWEST_PERFECT if found.is_perfect else _FEWEST_TIED
+    return found if found.tied >= fewest and found.tied > rivals else None
