@@ -19,6 +19,7 @@ from ray_ood.evaluation.selection import RULES
 from ray_ood.evaluation.shift import fall_on_test
 from ray_ood.runs import RESULTS, RESULTS_FORMAT, STUDY_DB, TRIALS
 from ray_ood.runs.about import About
+from ray_ood.runs.abridging import abridged
 from ray_ood.runs.records import Record, best_record
 from ray_ood.runs.run import Run
 from ray_ood.runs.trial_log import stored_records
@@ -45,7 +46,7 @@ def write_trials(run: Run) -> Studies:
 
 
 def write_results(run: Run, studies: Studies) -> dict[str, Any]:
-    return run.folder.write_json(RESULTS, RESULTS_FORMAT, gather_results(run, studies))
+    return run.folder.write_json(RESULTS, RESULTS_FORMAT, abridged(gather_results(run, studies)))
 
 
 def gather_results(run: Run, studies: Studies) -> dict[str, Any]:
