@@ -17,7 +17,7 @@ from ray_ood.models.classifier import build_classifier
 from ray_ood.runs.experiment import Experiment
 from ray_ood.search.plan import Plan
 from ray_ood.search.preflight import open_data
-from ray_ood.search.winners import mean_of
+from ray_ood.training.family import TorchFamily
 from ray_ood.training.loop import Loop
 
 TRIALS, SPLITS = 48, 100
@@ -61,7 +61,8 @@ def _held_out(experiment: Experiment, data: Dataset, method: int) -> dict[tuple,
         for name, count in WAYS:
             rank = metrics[name] + 1e-9 * metrics[RULES[name].tie_break]
             best = np.argsort(-rank.max(0), kind="stable")[:count]
-            model.load_state_dict(mean_of(weights[rank[:, t].argmax()][t] for t in best))
+            chosen = (weights[rank[:, t].argmax()][t] for t in best)
+            model.load_state_dict(TorchFamily().average(chosen))
             with torch.no_grad():
                 judged = RULES["worst_group"].metrics(model(inputs[~own]).numpy(), judge, None)
             scores[name, count].append(100 * float(judged["worst_group"]))

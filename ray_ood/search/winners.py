@@ -1,7 +1,7 @@
 """The last step of a study, and the only one that reads test rows: scoring its winner."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,20 +66,6 @@ def partners(study: Study, best: Record, records: list[Record], count: int) -> l
     return list(itertools.islice(alike, count - 1))
 
 
-def mean_of(models: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """A running mean, so that what the models share stays exact, and only two are in memory."""
-    mean: dict[str, Tensor] = {}
-    for count, weights in enumerate(models, 1):
-        for name, tensor in weights.items():
-            if mean.setdefault(name, tensor).is_floating_point():
-                mean[name] = mean[name].lerp(tensor, 1 / count)
-    return mean
-
-
-def mean_weights(models: Sequence[Folder]) -> dict[str, Tensor]:
-    return mean_of(load_weights(m, BEST_ALONE if m.has(BEST_ALONE) else WEIGHTS) for m in models)
-
-
 @dataclass(frozen=True, eq=False)
 class ScoreJob(Job):
     """Scores the saved model and the fresh seeds' models, as they load from their files."""
@@ -135,7 +121,10 @@ class ScoreJob(Job):
 
     def _weights(self, seed: int, averaged: bool) -> dict[str, Tensor]:
         others = [models[seed] for models in self.partners.values()] if averaged else []
-        return mean_weights([self.models[seed], *others])
+        return family_of(self.trial.model).average(
+            load_weights(model, BEST_ALONE if model.has(BEST_ALONE) else WEIGHTS)
+            for model in (self.models[seed], *others)
+        )
 
     def _try_average(self, context: JobContext) -> dict[str, Any]:
         """Judge by the fresh seeds, since on its own seed the best trial was also the luckiest."""
