@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sklearn import datasets
+
 import ray_ood
 from benchmarks.harness import Bench, search_here
 from ray_ood.data.dataset import Dataset
@@ -116,3 +118,31 @@ SATURATED = Case(
         settings={"dimensions": 20, "correlation": 0.5, "validation_rows": 200},
     ),
 )
+
+
+def _bundled(name: str, keeps: Callable[[Any], Any] = lambda table: table) -> Case:
+    """One of scikit-learn's small tables. They have no attribute."""
+
+    def data(bench: Bench) -> Dataset:
+        folder = cache_folder() / "search-cases" / f"sklearn-{name}"
+        if not folder.has(MANIFEST):
+            table = keeps(getattr(datasets, f"load_{name}")(as_frame=True).frame)
+            with contextlib.redirect_stdout(io.StringIO()):
+                ray_ood.prepare("table", source=table, label="target", out=folder.uri)
+        return Dataset.open(folder)
+
+    return Case(name, data)
+
+
+# Easy problems with few validation rows, on which many trials tie.
+SATURATED_CASES = [
+    SATURATED,
+    Case(
+        "few digits",
+        _prepared("few-digits", "digits", settings={"agreement": 0.5, "train_rows": 1700}),
+    ),
+    _bundled("breast_cancer"),
+    _bundled("iris"),
+    _bundled("wine"),
+    _bundled("digits", lambda table: table[table["target"] < 3]),
+]
