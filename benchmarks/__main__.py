@@ -5,6 +5,7 @@ from pathlib import Path
 import ray_ood
 from benchmarks import (
     audit,
+    effects,
     embedding,
     fairness,
     faults,
@@ -36,6 +37,7 @@ BENCHMARKS = {
     "winners": winners.measure,
     "finalists": finalists.measure,
     "saturated": finalists.saturated,
+    "effects": effects.measure,
     "precision": precision.measure,
     "memory": memory.measure,
     "continuing": trials.continuing,
