@@ -16,3 +16,8 @@ def recommend(studies: Mapping[str, Mapping[str, Any]]) -> str | None:
         return rule_of_study(studies[name]).rank(studies[name]["validation"])
 
     return max((name for name in studies if studies[name]["validation"]), key=rank, default=None)
+
+
+def is_likely(probe: Mapping[str, Any]) -> bool:
+    """Whether to act on a shortcut test. That of a run of format 1 had only two answers."""
+    return bool(probe.get("likely", probe["marks_a_shortcut"]))

@@ -1,25 +1,16 @@
-"""The three ways to infer an attribute, and the test of whether its groups mark a shortcut.
+"""The three ways to infer an attribute from a view's vectors."""
 
-Against a shortcut, a model can be right in every group at once. Where a group is merely what
-cannot be predicted, it can be right there only by being wrong elsewhere, and selecting on such
-groups would favour a model that guesses.
-"""
-
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
 from ray_ood.config.sections import HEADS
 from ray_ood.data.dataset import Dataset
-from ray_ood.data.labels import judged_groups
-from ray_ood.data.samplers import generator
 from ray_ood.errors import UserError
-from ray_ood.evaluation.metrics import Cells
 from ray_ood.evaluation.selection import RULES
+from ray_ood.groups.shortcuts import SPLITS, fit_head, spread_over_classes
 from ray_ood.methods import xrm as twins
 from ray_ood.methods.ail import AIL
 from ray_ood.training.loop import Loop
@@ -30,23 +21,13 @@ from ray_ood.training.trial import TrialConfig
 _MOST_ROWS = 20_000
 _BLOCK_ROWS = 4096
 
-SPLITS = ("train", "validation")
-_DECAYS = (1.0, 0.03)
-# Of a class-balanced head's lead over chance, the share that must be left in the worst group.
-_SHARE_LEFT = 0.5
-
 
 class View:
     """`sample` holds the ids of the training rows that are fitted on, and `vectors` those rows."""
 
     def __init__(self, dataset: Dataset, name: str | None, seed: int) -> None:
         self.dataset, self.name = dataset.viewed(name), dataset.viewed(name).view
-        label = dataset.labels("train").label
-        order = generator(seed).permutation(len(label))
-        # A rare class keeps its rows, since every fit is balanced anyway.
-        classes = np.unique(label)
-        each = max(1, _MOST_ROWS // len(classes))
-        self.sample = np.sort(np.concatenate([order[label[order] == k][:each] for k in classes]))
+        self.sample = spread_over_classes(dataset.labels("train").label, _MOST_ROWS, seed)
         rows = self._raw("train", self.sample)
         self.mean, deviation = rows.mean(0), rows.std(0)
         # A pixel or a table's category may be nearly constant, and must not be blown up.
@@ -66,15 +47,9 @@ class View:
     def map(self, function: Callable[[np.ndarray], np.ndarray], split: str) -> np.ndarray:
         return np.concatenate([function(block) for block in self._blocks(split)])
 
-    def fit(self, label: np.ndarray, strata: np.ndarray, decay: float) -> Any:
-        """A logistic head to which each stratum of the training rows counts the same."""
-        from sklearn.linear_model import LogisticRegression
-
-        label, strata = label[self.sample], strata[self.sample]
-        weights = 1 / np.bincount(strata)[strata]
-        head = LogisticRegression(C=1 / decay, max_iter=200)
-        with warnings.catch_warnings(action="ignore"):
-            return head.fit(self.vectors, label, sample_weight=weights / weights.sum())
+    def read(self, ids: dict[str, np.ndarray]) -> np.ndarray:
+        rows = np.vstack([self._raw(split, rows) for split, rows in ids.items()])
+        return np.asarray((rows - self.mean) / self.scale)
 
 
 @dataclass(frozen=True)
@@ -91,12 +66,16 @@ def _likeliest(names: Sequence[str], shares: dict[str, np.ndarray]) -> Finding:
     return Finding(names, attribute, {split: values.max(-1) for split, values in shares.items()})
 
 
+def guessed_classes(dataset: Dataset, codes: np.ndarray, shares: dict[str, np.ndarray]) -> Finding:
+    return _likeliest([f"looks like {dataset.manifest.classes[k]}" for k in codes], shares)
+
+
 def weak_view(view: View, settings: InferenceSettings, seed: int) -> Finding:
     """A heavily regularised head sees little but the shortcut. Its guess is the attribute."""
-    labels = view.dataset.labels("train")
-    head = view.fit(labels.label, labels.label, settings.decay)
-    names = [f"looks like {labels.classes[k]}" for k in head.classes_]
-    return _likeliest(names, {split: view.map(head.predict_proba, split) for split in SPLITS})
+    label = view.dataset.labels("train").label[view.sample]
+    head = fit_head(view.vectors, label, label, settings.decay)
+    shares = {split: view.map(head.predict_proba, split) for split in SPLITS}
+    return guessed_classes(view.dataset, head.classes_, shares)
 
 
 def xrm(view: View, settings: InferenceSettings, seed: int) -> Finding:
@@ -154,24 +133,3 @@ FINDERS: dict[str, Callable[[View, InferenceSettings, int], Finding]] = {
     "xrm": xrm,
     "ail": ail,
 }
-
-
-def probe(view: View, finding: Finding) -> dict[str, Any]:
-    """The worst accuracy on validation of linear heads that are balanced by class, and by group."""
-    train, validation = (view.dataset.labels(split).label for split in ("train", "validation"))
-    count = len(finding.names)
-
-    def best_worst(strata: np.ndarray, cells: np.ndarray) -> float:
-        heads = (view.fit(train, strata, decay) for decay in _DECAYS)
-        hits = np.stack([view.map(head.predict, "validation") == validation for head in heads])
-        return float(Cells.of(hits, cells).means.min(-1).max())
-
-    by_class = best_worst(train, validation)
-    judged = judged_groups(validation, finding.attribute["validation"], count)
-    by_group = best_worst(train * count + finding.attribute["train"], judged)
-    chance = 1 / len(np.unique(train))
-    # If no class has a second group large enough to judge, only the easy rows are left.
-    splits_a_class = len(np.unique(judged[judged >= 0])) > len(np.unique(validation))
-    lead = by_group - chance
-    marks = splits_a_class and lead > 0 and lead >= _SHARE_LEFT * (by_class - chance)
-    return {"worst_class": by_class, "worst_group": by_group, "marks_a_shortcut": marks}

@@ -10,7 +10,11 @@ import pyarrow as pa
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.labels import FORMAT, ROWS, SUMMARY, FoundGroups
 from ray_ood.errors import UserError, unknown
-from ray_ood.groups.finders import FINDERS, SPLITS, Finding, View, ail_trial, probe
+from ray_ood.evaluation.recommendation import is_likely
+from ray_ood.groups.choice import Inference
+from ray_ood.groups.finders import Finding, ail_trial
+from ray_ood.groups.shortcuts import SPLITS
+from ray_ood.groups.simple_views import view_names
 from ray_ood.io.events import Event, emit, note
 from ray_ood.io.storage import Folder
 from ray_ood.models.embedding import Embed, Embedding
@@ -18,8 +22,6 @@ from ray_ood.models.hardware import own_threads
 from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.run import Run
 
-# A vision transformer's mean patch sees the background better than the object.
-_WEAK_VIEW = "mean_patch"
 _TYPICAL_ROWS = 6
 
 
@@ -53,8 +55,9 @@ def check_inference(experiment: Experiment, dataset: Dataset) -> None:
     views = dataset.manifest.inputs.views
     if backbone := backbone_for_views(experiment, dataset):
         views = dict.fromkeys(Embedding(dataset, backbone).load_backbone().widths(), ())
-    if not experiment.embed and settings.view and settings.view not in views:
-        raise unknown("view", settings.view, views, "inference")
+    names = [*views, *(view_names(dataset.names_from or dataset) if "weak_view" in kinds else ())]
+    if not experiment.embed and settings.view and settings.view not in names:
+        raise unknown("view", settings.view, names, "inference")
     if "ail" in kinds:
         ail_trial(dataset, settings, experiment.search.seed)
 
@@ -74,15 +77,24 @@ def with_groups(
                 SUMMARY, FORMAT, {"asked": asked} | _find(kind, experiment, dataset, folder, embed)
             )
         summaries[kind] = summary = folder.read_json(SUMMARY, FORMAT)
-        found[kind] = FoundGroups(kind, folder, tuple(summary["names"]), summary["digest"])
+        names, pooled = tuple(summary["names"]), summary["probe"].get("likely", False)
+        found[kind] = FoundGroups(kind, folder, names, summary["digest"], pooled)
         emit(GroupsInferred(kind, summary, folder / ROWS))
     dataset, judge = replace(dataset, found=tuple(found.values())), experiment.judge
     fallback = experiment.inference.fallback
-    if judge and fallback and not summaries[judge]["probe"]["marks_a_shortcut"]:
+    if judge and fallback and not is_likely(summaries[judge]["probe"]):
         note(f"So the search selects by {fallback} instead.")
         search = experiment.search.model_copy(update={"select": fallback})
         return replace(experiment, search=search), dataset
     return experiment, replace(dataset, judge=found.get(judge or ""))
+
+
+def inference_on(dataset: Dataset, experiment: Experiment) -> Inference:
+    """For a dataset of vectors. It has no way to the test rows."""
+    source, view = dataset.names_from or dataset, experiment.lead_model.view
+    own = view if view in dataset.manifest.inputs.views else None
+    settings, seed = experiment.inference, experiment.search.seed
+    return Inference(dataset.only(*SPLITS), source.only(*SPLITS), settings, own, seed)
 
 
 def _find(
@@ -91,25 +103,23 @@ def _find(
     """Write the rows, and return their summary."""
     from threadpoolctl import threadpool_limits
 
-    settings, seed = experiment.inference, experiment.search.seed
     if backbone := backbone_for_views(experiment, dataset):
         dataset = Embedding(dataset, backbone).write(embed=embed)
-    dataset, views = dataset.only(*SPLITS), dataset.manifest.inputs.views
-    own = experiment.lead_model.view if experiment.lead_model.view in views else None
     note(f"Inferring groups by {kind}.")
     # On one thread, so that the groups do not depend on the driver's machine.
     with own_threads(1), threadpool_limits(1):
-        weak = View(dataset, settings.view or (_WEAK_VIEW if _WEAK_VIEW in views else own), seed)
-        finding = FINDERS[kind](weak, settings, seed)
-        probed = probe(View(dataset, own, seed), finding)
+        best, tested = inference_on(dataset, experiment).choose(kind)
+        finding = best.find()
     tables = {split: _rows(dataset, finding, split) for split in SPLITS}
     folder.write_table(ROWS, FORMAT, pa.concat_tables(tables.values()))
     codes = np.concatenate([finding.attribute[split] for split in SPLITS])
     return {
-        "view": weak.name,
+        "view": best.view,
+        "column": best.column,
         "names": list(finding.names),
         "digest": hashlib.sha256(codes.astype(np.int64).tobytes()).hexdigest()[:16],
-        "probe": probed,
+        "probe": best.probe,
+        "views": {candidate.view: candidate.probe["answer"] for candidate in tested},
         "groups": _described(dataset, finding, tables["train"]["name"]),
     }
 
