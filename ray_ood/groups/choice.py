@@ -56,19 +56,24 @@ class Inference:
     def _vectors(self) -> np.ndarray:
         return View(self.dataset, self.own, self.seed).read(self._sample.ids)
 
+    @property
+    def linear_view(self) -> str | None:
+        """The vectors that a linear head, XRM's twins or AIL read."""
+        views = self.dataset.manifest.inputs.views
+        return next((name for name in (self.settings.view, _WEAK_VIEW) if name in views), self.own)
+
     def choose(self, kind: str) -> tuple[Candidate, list[Candidate]]:
         """The best candidate, and all that were tested."""
         asked, simple = self.settings.view, simple_views.view_names(self.source)
         if kind == "weak_view" and asked in simple and (only := self._simple(asked, forced=True)):
             return only, [only]
-        default = _WEAK_VIEW if _WEAK_VIEW in self.dataset.manifest.inputs.views else self.own
-        tested = [self._linear(kind, asked if asked and asked not in simple else default)]
+        tested = [self._linear(kind)]
         if kind == "weak_view" and not asked:
             tested += filter(None, map(self._simple, simple))
         return max(tested, key=lambda candidate: candidate.rank), tested
 
-    def _linear(self, kind: str, name: str | None) -> Candidate:
-        view, sample = View(self.dataset, name, self.seed), self._sample
+    def _linear(self, kind: str) -> Candidate:
+        view, sample = View(self.dataset, self.linear_view, self.seed), self._sample
         finding = FINDERS[kind](view, self.settings, self.seed)
         vectors, decay = view.read(sample.ids), self.settings.decay
         shares = sample.held_out_head(vectors, sample.label, decay, among=sample.in_train)

@@ -133,3 +133,7 @@ FINDERS: dict[str, Callable[[View, InferenceSettings, int], Finding]] = {
     "xrm": xrm,
     "ail": ail,
 }
+
+
+def probe(view: View, finding: Finding) -> None:
+    """The dry run still calls this."""

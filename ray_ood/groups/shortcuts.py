@@ -153,7 +153,8 @@ def _fades(sample: Sample, guess: np.ndarray) -> bool:
     parts = [sample.in_train, ~sample.in_train]
     train, validation = (strength(guess[p], sample.label[p], sample.classes) for p in parts)
     against = guess != sample.label
-    noise = math.sqrt(against.var() * sum(np.square(balanced(sample.label[p])).sum() for p in parts))
+    spread = sum(np.square(balanced(sample.label[part])).sum() for part in parts)
+    noise = math.sqrt(against.var() * spread)
     enough = against[parts[1]].sum() >= FEWEST_AGAINST
     return bool(enough and validation < 0.6 * train and train - validation > 6 * noise)
 
