@@ -127,8 +127,10 @@ def _rules(
     left, cost = np.ones(len(wrong), bool), math.log(matrix.shape[1])
 
     def score(rule: Rule, nats: float) -> float:
-        """A condition must pay for having been chosen among so many."""
-        return nats - sum(cost / 2 if place >= classes else 1 for place in rule)
+        """A condition must pay for having been chosen among so many. The test judges the first."""
+        return nats + cost / 2 * (max(rule) >= classes) - sum(
+            cost if place >= classes else 1 for place in rule
+        )
 
     for _ in range(_MOST_SLICES):
         beam: list[Rule] = [()]
