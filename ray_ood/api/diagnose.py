@@ -12,7 +12,7 @@ from ray_ood.groups.cues.base import SPLITS
 from ray_ood.io.events import note
 from ray_ood.io.storage import Folder, Location
 from ray_ood.reporting.html.files import PAGE, NotOurs, write_report
-from ray_ood.reporting.report_data import ReportData
+from ray_ood.reporting.report_data import ReportData, Winner, best_erm
 from ray_ood.reporting.terminal.diagnosis import print_diagnosis
 from ray_ood.runs import RUN
 from ray_ood.runs.diagnosis import write_diagnosis
@@ -71,11 +71,12 @@ def diagnose(
     if folder.has("model.json"):
         raise UserError(f"{folder} holds one model. Name its run, and the study with --method.")
     report_data = read_report_data(folder)
-    dataset, erm = _open_data(report_data, data), report_data.erm
+    chosen, dataset = _winner(report_data, method), _open_data(report_data, data)
+    erm = best_erm(report_data.winners.values(), chosen, report_data.rule)
     found = diagnose_models(
         report_data.run,
         dataset,
-        _study(report_data, method),
+        chosen.name,
         erm.name if erm else None,
         backbone,
         trust_code,
@@ -88,14 +89,14 @@ def diagnose(
     return found
 
 
-def _study(report_data: ReportData, method: str | None) -> str:
+def _winner(report_data: ReportData, method: str | None) -> Winner:
     folder, studies = report_data.run.folder, report_data.results["methods"]
     if method is not None and (method := study_named(method, studies)) not in studies:
         raise unknown("method", method, studies, str(folder))
     name: str | None = method or report_data.results["recommended"]
     if name is None or name not in report_data.winners:
         raise UserError(f"{name or folder} has no winner. `ray-ood status {folder}` says why.")
-    return name
+    return report_data.winners[name]
 
 
 def _open_data(report_data: ReportData, data: Location | None) -> Dataset:

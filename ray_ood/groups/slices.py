@@ -128,8 +128,10 @@ def _rules(
 
     def score(rule: Rule, nats: float) -> float:
         """A condition must pay for having been chosen among so many. The test judges the first."""
-        return nats + cost / 2 * (max(rule) >= classes) - sum(
-            cost if place >= classes else 1 for place in rule
+        return (
+            nats
+            + cost / 2 * (max(rule) >= classes)
+            - sum(cost if place >= classes else 1 for place in rule)
         )
 
     for _ in range(_MOST_SLICES):

@@ -57,7 +57,8 @@ def test_the_gain_is_the_rows_times_the_mutual_information():
 
 
 @pytest.mark.parametrize(
-    "phrase", ["Sent from my iPhone", "!!", "it's $5 (or `less`), we say", "来自我的手机", "धन्यवाद जी"]
+    "phrase",
+    ["Sent from my iPhone", "!!", "it's $5 (or `less`), we say", "来自我的手机", "धन्यवाद जी"],
 )
 def test_a_phrase_is_named_whole_and_its_flag_cuts_out_nothing_else(tmp_path, phrase):
     draws, label, has = planted()

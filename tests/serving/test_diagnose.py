@@ -45,7 +45,10 @@ def table(tmp_path_factory):
     rows.to_csv(home / "rows.csv", index=False)
     (home / "rows.csv").chmod(0o600)
     data = prepare(home / "data", home / "rows.csv", attribute="sent by", attribute_as_input=True)
-    methods = {"erm": {"model": {"name": "linear"}, **ADAM}, "ermrs_yz": {"model": {"name": "trees"}}}
+    methods = {
+        "erm": {"model": {"name": "linear"}, **ADAM},
+        "ermrs_yz": {"model": {"name": "trees"}},
+    }
     tune_here({"data": data, "methods": methods, **ONCE}, home / "run")
     return home, rows
 
@@ -135,7 +138,9 @@ def test_images_get_contact_sheets_and_a_setting_that_tune_takes(tmp_path, monke
     files = [str(tmp_path / f"{row}.png") for row in range(len(has))]
     for image, file in zip(images, files, strict=True):
         Image.fromarray(image).save(file)
-    data = prepare(tmp_path / "data", pd.DataFrame(columns | {"file": files}), image="file", size=32)
+    data = prepare(
+        tmp_path / "data", pd.DataFrame(columns | {"file": files}), image="file", size=32
+    )
     experiment = {"data": data, "embed": {"backbone": make_vit(tmp_path / "vit")}, **ONCE, **ADAM}
     tune_here(experiment | {"methods": ["erm"]}, run := tmp_path / "run")
     first, *others = ray_ood.diagnose(run)["cues"]
