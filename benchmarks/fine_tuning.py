@@ -1,16 +1,20 @@
-"""Steps of a ResNet-18 through the Ray Data stream and the loop, on one worker and on two."""
+"""Steps of a ResNet-18 through the Ray Data stream and the loop, beside plain PyTorch's."""
 
 import contextlib
 import json
+import sys
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 
+from benchmarks import generated
+from benchmarks.baselines import plain_ddp
 from benchmarks.baselines.plain_steps import WARM_UP, mean_step, seconds_a_step
-from benchmarks.harness import Bench, Result
+from benchmarks.harness import Bench, Result, timed
 from ray_ood.backend import cluster
 from ray_ood.data.dataset import Dataset
 from ray_ood.evaluation.selection import RULES
@@ -27,12 +31,14 @@ class _Enough(Exception):
     pass
 
 
-def _ours(data: Dataset, workers: int, cpus: int, out: Folder) -> tuple[float, float, float]:
-    """Seconds for a step, and to the start of a first and of a second trial."""
+def _ours(
+    data: Dataset, workers: int, cpus: int, out: Folder, steps: int = STEPS, **training: object
+) -> tuple[list[float], float, float]:
+    """The time at each step's end, and the seconds to start a first and a second trial."""
     from ray_ood.backend.trainer import WarmTrainer
 
     # The plan is far longer than what is timed, so the stream keeps decoding all the while.
-    training = {"steps": 10_000, "batch_size": BATCH, "evaluations": 1}
+    training = {"steps": 10_000, "batch_size": BATCH, "evaluations": 1} | training
     entry = {"model": {"name": f"timm/{MODEL}"}, "training": training}
     trial = parse_studies("erm", entry, {})[0].trial({})
 
@@ -41,7 +47,7 @@ def _ours(data: Dataset, workers: int, cpus: int, out: Folder) -> tuple[float, f
         backward = loop.backward
 
         def timed_backward(*step):
-            if len(ends) == STEPS:
+            if len(ends) == steps:
                 raise _Enough
             return backward(*step), ends.append(time.perf_counter())
 
@@ -61,7 +67,7 @@ def _ours(data: Dataset, workers: int, cpus: int, out: Folder) -> tuple[float, f
             trainer.run(build)
             starts.append(time.perf_counter() - started)
         trainer.run(train)
-    return mean_step(json.loads(out.read("ends.json"))), *starts
+    return json.loads(out.read("ends.json")), *starts
 
 
 def measure(bench: Bench) -> Iterator[Result]:
@@ -80,9 +86,43 @@ def measure(bench: Bench) -> Iterator[Result]:
         )
     # Before and after, since a machine's speed drifts; and never beside Ray's own processes.
     plain = (before + baseline()) / 2
-    detail = f"{whole[0]:.2f} s against {plain:.2f} s, for {BATCH} images on 2 threads."
-    yield Result("A ResNet-18 step, over a plain loop's", whole[0] / plain, detail, at_most=1.05)
-    detail = f"{BATCH / two[0]:.1f} rows a second against {BATCH / one[0]:.1f}."
-    yield Result("2 workers of one thread, over 1", one[0] / two[0], detail, at_least=1.6)
+    alone, shared, step = (mean_step(ends) for ends, _, _ in (one, two, whole))
+    detail = f"{step:.2f} s against {plain:.2f} s, for {BATCH} images on 2 threads."
+    yield Result("A ResNet-18 step, over a plain loop's", step / plain, detail, at_most=1.05)
+    detail = f"{BATCH / shared:.1f} rows a second against {BATCH / alone:.1f}."
+    yield Result("2 workers of one thread, over 1", alone / shared, detail, at_least=1.6)
     detail = f"The first trial took {two[1]:.1f} s."
     yield Result("Seconds to start a later trial on 2 workers", two[2], detail)
+
+
+def _rows_a_second(ends: list[float]) -> float:
+    return 2 * plain_ddp.BATCH * plain_ddp.STEPS / (ends[-1] - ends[plain_ddp.WARM_UP - 1])
+
+
+def _torchrun(files: Path, folder: Path) -> float:
+    # torchrun's TCP store would listen on every interface, so its processes meet in files.
+    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+    own = {
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+    dtype = "bfloat16" if has_bfloat16(torch.device("cpu")) else "float32"
+    launch = ["--nproc-per-node=2", *meeting, f"--rdzv-endpoint={folder}/agent"]
+    script = ["-m", plain_ddp.__name__, MODEL, files, folder, dtype]
+    timed("torch.distributed.run", *launch, *script, environment=own)
+    return _rows_a_second(json.loads((folder / "ends.json").read_text()))
+
+
+def data_parallel(bench: Bench) -> Iterator[Result]:
+    """Two workers of one thread on either side. Both decode and augment the same JPEG files."""
+    folder = bench.folder()
+    data, steps = generated.photos(folder, 256), plain_ddp.WARM_UP + plain_ddp.STEPS
+    before = _torchrun(folder / "files", bench.folder())
+    with cluster.connect():
+        training = {"batch_size": 2 * plain_ddp.BATCH, "augment": True}
+        ours = _rows_a_second(_ours(data, 2, 1, Folder.at(bench.folder()), steps, **training)[0])
+    after = _torchrun(folder / "files", bench.folder())
+    detail = f"{ours:.1f} rows a second, against {before:.1f} before it and {after:.1f} after."
+    ratio = 2 * ours / (before + after)
+    yield Result("2 workers on ResNet-18, over torchrun's DDP", ratio, detail, at_least=0.95)
