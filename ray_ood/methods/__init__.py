@@ -11,6 +11,7 @@ from ray_ood.methods.group_dro import GroupDRO
 from ray_ood.methods.irm import IRM
 from ray_ood.methods.jigsaw import Jigsaw
 from ray_ood.methods.jtt import JTT
+from ray_ood.methods.logistic import Logistic
 from ray_ood.methods.logit_adjustment import LogitAdjustment
 from ray_ood.methods.rcsv import RCSV
 from ray_ood.methods.rcsv_u import RCSVU
@@ -37,4 +38,5 @@ METHODS: dict[str, type[Method]] = {
     "afr": AFR,
     "xrm": XRM,
     "logit_adjustment": LogitAdjustment,
+    "logistic": Logistic,
 }
