@@ -7,7 +7,7 @@ import os
 import platform
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
 from typing import Any
@@ -48,9 +48,15 @@ def command_line(
 
 @functools.cache
 def _packages() -> dict[str, str]:
-    required = [line for line in metadata.requires("ray-ood") or () if "extra ==" not in line]
+    required = []
+    with contextlib.suppress(metadata.PackageNotFoundError):  # It may run from a checkout.
+        required = [line for line in metadata.requires("ray-ood") or () if "extra ==" not in line]
+    return _versions(re.split(r"[^\w.-]", line)[0] for line in required)
+
+
+def _versions(names: Iterable[str]) -> dict[str, str]:
     versions = {}
-    for name in (re.split(r"[^\w.-]", line)[0] for line in required):
+    for name in names:
         with contextlib.suppress(metadata.PackageNotFoundError):  # Ray need not be installed.
             versions[name] = metadata.version(name)
     return versions
@@ -85,7 +91,7 @@ class About:
             data | {"splits": list(manifest.splits)},
             experiment.search.select or "",
             bool(manifest.splits["train"].known["environment"]),
-            {"python": platform.python_version(), **{n: metadata.version(n) for n in packages}},
+            {"python": platform.python_version(), **_versions(packages)},
             source={"folder": source.folder.uri, "fingerprint": source.manifest.fingerprint},
             prepared_with=preparation(source.folder),
             packages=dict(_packages()),
