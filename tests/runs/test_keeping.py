@@ -18,6 +18,7 @@ from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.run import Run
 from ray_ood.runs.trial_log import TrialLog
 from ray_ood.search.final_seeds import FinalSeeds
+from ray_ood.search.finalists import Chosen
 from ray_ood.search.jobs import TrainJob
 from ray_ood.search.rules import with_decision
 from ray_ood.search.winners import ScoreJob
@@ -208,7 +209,9 @@ def test_looking_at_a_finished_study_deletes_no_model(experiment, run):
     loaded, stored = Experiment.load(experiment), Run(Folder.at(run))
     trial_log = TrialLog(stored.jobs("erm"))
     shutil.copytree(run / "winners/erm", trial_log.best_model.uri)
-    assert FinalSeeds(loaded.studies[0], loaded, trial_log, stored).scored
+    best = trial_log.best
+    chosen = Chosen(best, best.params, trial_log.entries[best.number], trial_log.best_model, {})
+    assert FinalSeeds(loaded.studies[0], loaded, trial_log, stored, chosen).scored
     assert load_model(trial_log.best_model).classes == ["class 0", "class 1"]
 
 
