@@ -13,6 +13,7 @@ from ray_ood.reporting.report_data import ReportData
 from ray_ood.reporting.terminal.tables import spelt
 from ray_ood.runs.experiment import EXPERIMENT, read_own
 from ray_ood.runs.records import Record, ranked
+from ray_ood.search.saturation import saturation
 from ray_ood.training.study import Study
 
 _EDGE = 0.05
@@ -66,7 +67,8 @@ def widening_command(report_data: ReportData, name: str) -> str | None:
 
 
 def _edges(study: Study, records: list[Record], winner: int | None) -> Iterator[Edge]:
-    if len(scored := ranked(records)) < 2:
+    # Where most trials tie, the winner's place in a range says nothing.
+    if len(scored := ranked(records)) < 2 or saturation(records):
         return
     params = next((record for record in scored if record.number == winner), scored[0]).params
     for key, span in study.ranges.items():

@@ -180,8 +180,7 @@ def _note_exhausted(scheduler: Scheduler) -> None:
         name
         for name, runner in scheduler.runners.items()
         if runner.study.ranges
-        and runner.budget <= len(runner.trial_log.records)
-        and runner.budget < (runner.study.search.trials or scheduler.experiment.search.trials)
+        and runner.proposer.budget <= len(runner.trial_log.records) < runner.proposer.wanted
     ]
     if names:
         more = f" and {len(names) - 3:,} more" if names[3:] else ""

@@ -12,10 +12,12 @@ from ray_ood.runs.records import Record, ranked
 from ray_ood.runs.run import Run
 from ray_ood.runs.trial_log import stored_records
 from ray_ood.runs.winners import read_winner
+from ray_ood.training.family import family_of
 from ray_ood.training.idle import idle_settings
 from ray_ood.training.study import Params, Study
 
-_MOST_POINTS = 4
+# With the defaults, these take the place of the random trials with which TPE begins.
+_MOST_POINTS = 7
 
 
 def with_first_trials(experiment: Experiment, source: Folder) -> Experiment:
@@ -32,7 +34,9 @@ def with_first_trials(experiment: Experiment, source: Folder) -> Experiment:
         other = _closest(study, [others[name] for name in best], best)
         points = [_carried(study, other, record) for record in best[other.name]]
         first = [point for n, point in enumerate(points) if point and point not in points[:n]]
-        studies.append(replace(study, first=first))
+        # Most of a small budget is left for what the other run could not know.
+        most = max(1, study.budget(experiment.search.trials) // 3)
+        studies.append(replace(study, first=first[:most]))
         if first:
             pairs[study.name] = other.name
     if not pairs:
@@ -74,13 +78,15 @@ def _carried(study: Study, other: Study, record: Record) -> Params:
     trial = other.trial(record.params)
     values = replace(other, fixed=other.fixed | record.params, ranges={}).space()
     idle, defaults, point = idle_settings(trial), study.defaults(), {}
-    same_model = trial.model.name == study.trial(defaults).model.name
+    model = study.trial(defaults).model
+    same_model = trial.model.name == model.name
+    same_family = type(family_of(trial.model)) is type(family_of(model))
     for key, span in study.ranges.items():
         # Another method's `lambda` or `gamma` means something else.
         if key in values and key not in idle and ("." in key or _same_method(study, other)):
             value = values[key]
-            # A head's learning rate says nothing of which end of a backbone's range is better.
-            if not same_model and "." in key and value not in span:
+            # A head's learning rate says nothing of the best rate for a backbone, or for trees.
+            if "." in key and not same_model and not (same_family and value in span):
                 value = defaults[key]
             point |= _within(span, key, value)
     return point
