@@ -19,6 +19,7 @@ from benchmarks import (
     tables,
     trials,
     unchanged,
+    warm_start,
     winners,
 )
 from benchmarks.harness import Bench
@@ -38,6 +39,7 @@ BENCHMARKS = {
     "finalists": finalists.measure,
     "saturated": finalists.saturated,
     "effects": effects.measure,
+    "from": warm_start.measure,
     "precision": precision.measure,
     "memory": memory.measure,
     "continuing": trials.continuing,

@@ -185,6 +185,21 @@ def test_trials_are_added_to_those_that_a_run_has(name, recorded, copy):
             assert_holds(now, was | {"trials": trials + 1})
 
 
+def test_a_range_is_widened_and_a_setting_is_freed(recorded, copy):
+    run, then = copy("runs/table"), recorded["finished"]["table"]
+    before = {path: path.read_bytes() for path in run.glob("jobs/rcsv/0*/records.json")}
+    wider = {
+        "methods.rcsv.lambda": {"loguniform": [0.01, 1e4]},
+        "optimizer.weight_decay": {"choice": [0, 0.1]},
+    }
+    ray_ood.tune(then["experiment"], out=run, methods=["rcsv"], overrides=wider, trials=11)
+    assert {path: path.read_bytes() for path in before} == before != {}
+    trials = pd.read_parquet(run / "trials.parquet").query("study == 'rcsv' and best")
+    assert (len(trials), trials["eligible"].all()) == (11, True)
+    assert set(trials["param.optimizer.weight_decay"][:8]) == {0}
+    assert trials["param.lambda"].max() > 10
+
+
 @pytest.mark.parametrize("data", ["blind", "reviews"])
 def test_the_same_command_follows_the_plan_that_the_release_chose(data, recorded, copy):
     run, then = copy(f"planned/{data}"), recorded["planned"][data]
