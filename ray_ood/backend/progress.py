@@ -16,7 +16,7 @@ from ray_ood.backend.counter import TrialCounter
 from ray_ood.backend.dashboard import JobEntry, is_submitted, search_entry
 from ray_ood.io.console import LOG_INTERVAL_S
 from ray_ood.io.events import note
-from ray_ood.runs.leaderboard import Leader, leaderboard, percent
+from ray_ood.runs.leaderboard import Leader, leaderboard, shown_score
 from ray_ood.runs.records import Record
 from ray_ood.runs.status import Phase, Status
 from ray_ood.search.jobs import TrainJob
@@ -33,7 +33,7 @@ _PUBLISH_SECONDS, _LEAVING_SECONDS = 3, 1
 def running_leaders(job: TrainJob, progress: Progress) -> list[Leader]:
     """The job's trials that have a score so far, the best first."""
     records = []
-    for member, (status, score) in getattr(progress, "scores", {}).items():
+    for member, (status, score) in progress.scores.items():
         evaluations = {"score": [score], "tie_break": [0.0]}
         outcome = TrialResult(cast(Any, status), evaluations=evaluations, best=0)
         records.append(Record(job.numbers[member], job.params[member], outcome))
@@ -131,7 +131,8 @@ def _board(status: Status, leaders: list[Leader]) -> str:
     lines += ["", "The best of each study:"]
     for row in sorted(status.studies, key=lambda row: -(row.best or 0))[:_MOST_STUDIES]:
         phase = "" if row.phase == Phase.SEARCHING else f", {row.phase}"
-        lines.append(f"{percent(row.best):>5}  {row.name}: {row.ended}/{row.trials} trials{phase}")
+        count = f"{row.ended}/{row.trials} trials"
+        lines.append(f"{shown_score(row.best):>5}  {row.name}: {count}{phase}")
     return "\n".join(lines)
 
 

@@ -12,13 +12,16 @@ from ray_ood.config.sections import ModelSettings
 from ray_ood.evaluation.intervals import Hits, Interval, paired_interval, worst_interval
 from ray_ood.evaluation.support import unmeasured
 from ray_ood.io.storage import Folder
+from ray_ood.reporting.effects import Effect, effects
 from ray_ood.reporting.remarks import shift_warnings
 from ray_ood.reporting.scored import Scored, attribute_support
+from ray_ood.reporting.terminal.tables import MOST_STUDIES
 from ray_ood.runs.about import About
 from ray_ood.runs.abridging import OMITTED
-from ray_ood.runs.records import LOGITS
+from ray_ood.runs.records import LOGITS, Record, best_record
 from ray_ood.runs.run import Run
 from ray_ood.runs.winners import read_winner
+from ray_ood.search.ablation import stored_ablation
 from ray_ood.search.results import Studies
 
 # Methods compete within a level, from most labels to fewest: its name in tables, and on the page.
@@ -63,6 +66,35 @@ class ReportData:
             return []
         attributes = self.run.stored().get("data", {}).get("list of attributes", [])
         return unmeasured(self.recommended.scored().labels(attributes))
+
+    @cached_property
+    def chosen(self) -> dict[str, Record]:
+        """The trial that won each study, or until one has, its best so far."""
+        found = {}
+        for name, (_, records) in self.studies.items():
+            number = self.results["methods"][name].get("trial")
+            won = (record for record in records if record.number == number and record.eligible)
+            if record := next(won, None) or best_record(records):
+                found[name] = record
+        return found
+
+    @cached_property
+    def effects(self) -> dict[str, list[Effect]]:
+        """Of the best studies that search a setting. One whose trials tie has no effects."""
+        entries, first = self.results["methods"], self.results["recommended"]
+        names = [name for name in self.chosen if self.studies[name][0].ranges]
+        names.sort(key=lambda name: (name == first, self.chosen[name].outcome.rank), reverse=True)
+        found: dict[str, list[Effect]] = {name: [] for name in names[:MOST_STUDIES]}
+        for name in found:
+            ablation = stored_ablation(self.run.jobs(name))
+            if ablation or not entries[name].get("saturation"):
+                found[name] = effects(*self.studies[name], self.chosen[name], ablation)
+        return found
+
+    @cached_property
+    def limit(self) -> dict[str, float]:
+        """The largest fairness gaps that `search.limit` allows."""
+        return self.run.stored()["identity"].get("search.limit") or {}
 
     @property
     def rule(self) -> str:

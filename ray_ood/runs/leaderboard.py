@@ -13,6 +13,11 @@ def percent(value: float | None) -> str:
     return "-" if value is None else f"{100 * value:.1f}"
 
 
+def shown_score(score: float | None) -> str:
+    """A trial over `search.limit` ranks by its excess, below zero, which is no percentage."""
+    return "over the limit" if score is not None and score < 0 else percent(score)
+
+
 def spelt(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
@@ -43,7 +48,7 @@ class Leader:
 
     def __str__(self) -> str:
         title = f"{self.study} trial {self.record.number}"
-        return f"{percent(self.score):>5}  {title} ({self.state}): {self.settings}"
+        return f"{shown_score(self.score):>5}  {title} ({self.state}): {self.settings}"
 
 
 def leaderboard(studies: Mapping[str, Sequence[Record]]) -> list[Leader]:

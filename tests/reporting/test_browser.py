@@ -36,5 +36,6 @@ def test_the_page_asks_for_nothing_fits_the_screen_and_shows_markup_as_text(
     assert ask("document.querySelectorAll('img, script, a').length") == 0
     assert ask("document.body.innerText").count(HOSTILE) > 10
     assert ask("document.querySelector('h1').getBoundingClientRect().bottom") < 400
-    drawn = ask("[...document.querySelectorAll('path.dots')].map(path => path.getBBox().height)")
+    trials = "document.querySelectorAll('path.dots, path.crosses')"
+    drawn = ask(f"[...{trials}].map(path => path.getBBox().height)")
     assert len(drawn) > 10 and max(drawn) > 100

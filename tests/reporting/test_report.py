@@ -21,7 +21,6 @@ from ray_ood.io.storage import Folder
 from ray_ood.reporting.edges import edge_warnings
 from ray_ood.reporting.html.sheets import Sheet, latex
 from ray_ood.runs.records import Record, write_records
-from ray_ood.search.optuna_study import importances
 from ray_ood.search.study_runner import StudyRunner
 from ray_ood.training.study import parse_studies
 from ray_ood.training.trial import TrialResult
@@ -54,7 +53,11 @@ def test_the_page_opens_with_the_answer_and_the_tables_hold_the_runs_figures(hos
     assert f"is {100 * entry['validation']['worst_group']:.1f}% (mean of 3 fresh seeds)" in opening
     for name, title in ((best, f"of {best}"), ("erm", "ERM's")):
         assert f"{title} is {100 * results['methods'][name]['test']['worst_group']:.1f}%" in opening
-    for due in ("broken: 1 of 1 trials failed", results["data"]["fingerprint"], "importance"):
+    for due in (
+        "broken: 1 of 1 trials failed",
+        results["data"]["fingerprint"],
+        "Pairs of settings",
+    ):
         assert due in text
     assert not re.search(r" (test|train)-\d", text)  # No row is named unless asked for.
 
@@ -99,6 +102,37 @@ def test_runs_are_compared_where_their_test_rows_are_the_same(features, hostile_
     own = table.loc[["short: erm", "long: erm"]].sort_values("worst")
     assert own["gap"].iloc[0] == pytest.approx(-np.ptp(own["worst"]), abs=0.11)
     assert own["verdict"].iloc[1] == table.loc["run: dfr", "verdict"] == "first"
+
+
+def test_several_runs_get_one_answer_and_share_their_erm(features, tmp_path, capsys):
+    experiment = {"data": features.folder.uri, **SHORT, "optimizer": {"lr": 1e-9}}
+    good = {"ermrs_yz": {"optimizer": {"lr": 0.1}, "training": {"steps": 60}}}
+    runs = {"a": ["erm"], "good": good, "b": ["erm"]}
+    found = {n: tune_here(experiment | {"methods": m}, tmp_path / n) for n, m in runs.items()}
+    capsys.readouterr()
+    ray_ood.report([tmp_path / name for name in runs], out=tmp_path / "all")
+    text, out = text_of(tmp_path / "all/report.html"), capsys.readouterr().out
+    for shown in (text, out):
+        assert re.findall(r"Take \w+ from \w+", shown) == ["Take ermrs_yz from good"]
+    best, erm = found["good"]["methods"]["ermrs_yz"], found["a"]["methods"]["erm"]
+    gain = 100 * (best["test"]["worst_group"] - erm["test"]["worst_group"])
+    assert f"The difference is {gain:+.1f} points" in text and f"from a by {gain:+.1f}" in out
+    table = pd.read_csv(tmp_path / "all/tables/methods.csv")
+    assert sorted(table["study"]) == ["a, b: erm", "good: ermrs_yz"]
+
+
+def test_the_page_shows_the_gaps_the_error_rates_the_front_and_the_limit(features, tmp_path):
+    experiment = {"data": features.folder.uri, "methods": ["rcsv"], **SHORT}
+    limited = {"search.limit": {"demographic_parity": 0.9}, "search.trials": 4}
+    test = tune_here(experiment, tmp_path, None, limited)["methods"]["rcsv"]["saved"]["test"]
+    text, page = text_of(tmp_path / "report.html"), (tmp_path / "report.html").read_text()
+    low, high = (f"{100 * end:.1f}" for end in test["demographic_parity_interval"])
+    gap = f"{100 * test['demographic_parity']:.1f}"
+    assert f"demographic parity {gap} {low}\N{EN DASH}{high} 90.0" in text
+    for row in test["attributes"]:
+        rates = (row[f"{kind}_rate"] for kind in ("selection", "false_positive", "false_negative"))
+        assert f"{row['attribute']} {row['n']} {' '.join(f'{100 * r:.1f}' for r in rates)}" in text
+    assert (page.count("<title>the front"), page.count("<title>the limit")) == (3, 1)
 
 
 def test_it_overwrites_nothing_of_anothers(hostile_run, tmp_path):
@@ -221,13 +255,6 @@ def random_records(count):
         record(n, p, 1 - abs(np.log10(p["rho"]) + 3) / 4 - draws.random() / 5)
         for n, p in enumerate(params)
     ]
-
-
-def test_importance_goes_to_the_setting_that_matters():
-    shares = importances(parse_studies("rcsv", {}, {})[0], random_records(200))
-    alike = [record(r.number, r.params, 0.0) for r in random_records(20)]
-    assert importances(parse_studies("rcsv", {}, {})[0], alike) == {}
-    assert shares["rho"] > 0.7 and sum(shares.values()) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(

@@ -14,16 +14,20 @@ from PIL import Image
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.manifest import MANIFEST
 from ray_ood.errors import UserError
+from ray_ood.evaluation.fairness import GAP_NAMES
 from ray_ood.io.storage import Folder, Location
 from ray_ood.reporting.answers import Answer, answers
-from ray_ood.reporting.edges import edge_warnings
-from ray_ood.reporting.html import searches
+from ray_ood.reporting.edges import edge_warnings, widening_command
+from ray_ood.reporting.effects import FEWEST_TRIALS
+from ray_ood.reporting.html import charts, searches
 from ray_ood.reporting.html.paths import Shortener, short_command, without_paths
+from ray_ood.reporting.html.settings import SHADES, study_settings
 from ray_ood.reporting.html.sheets import further_splits
 from ray_ood.reporting.remarks import cautions, largest_groups, probe_sentence, remarks, unseen_gain
 from ray_ood.reporting.report_data import LEVELS, ReportData, Standings, Winner, run_names
+from ray_ood.reporting.terminal.metrics import fairness_remarks
 from ray_ood.reporting.terminal.tables import MOST_GROUPS, percent
-from ray_ood.runs.leaderboard import leaderboard
+from ray_ood.runs.leaderboard import leaderboard, shown_score, spelt
 from ray_ood.runs.records import best_record
 
 _MISTAKES, _SIDE, _LONGEST_TEXT = 12, 160, 600
@@ -107,14 +111,17 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters |= {
         "percent": percent,
-        "words": searches.words,
+        "words": charts.words,
+        "score": shown_score,
+        "spelt": spelt,
         "signed": lambda value: f"{100 * value:+.1f}".replace("-", "\N{MINUS SIGN}"),
         "count": "{:,}".format,
         "command": short_command,
         "without_paths": without_paths,
     }
-    environment.globals |= {"frame": searches, "lowest": _lowest_cells, "further": further_splits}
-    environment.globals["level_titles"] = LEVELS
+    environment.globals |= {"frame": charts, "lowest": _lowest_cells, "further": further_splits}
+    environment.globals |= {"level_titles": LEVELS, "gap_names": GAP_NAMES, "shades": SHADES}
+    environment.globals |= {"fewest_trials": FEWEST_TRIALS, "most_groups": MOST_GROUPS}
     return environment
 
 
@@ -168,11 +175,14 @@ def _answer(answer: Answer) -> dict[str, Any]:
         "answer": answer,
         "unseen_gain": unseen_gain(report_data.results),
         "cautions": cautions(best.name, best.entry) if best else [],
+        "fairness": fairness_remarks(best.name, report_data.results["methods"]) if best else [],
         "unscored": leaderboard(unscored),
     }
 
 
 def _details(report_data: ReportData) -> dict[str, Any]:
+    shorten, best = Shortener([report_data]), report_data.recommended
+    test = best.entry["saved"]["test"] if best else {}
     budgets = [searches.best_against_budget(report_data, seconds) for seconds in (False, True)]
     leaders = leaderboard({name: records for name, (_, records) in report_data.studies.items()})
     # One that can no longer win is still shown, if it would else be among the best.
@@ -180,13 +190,16 @@ def _details(report_data: ReportData) -> dict[str, Any]:
     outside = [x for x in leaders[_LEADERS:] if not x.record.eligible and (x.score or 0) > lowest]
     return {
         "report_data": report_data,
-        "best": report_data.recommended,
+        "best": best,
         "leaders": leaders[:_LEADERS] + outside[:3],
         "ended": len(leaders),
         "remarks": remarks(report_data.results),
         "overview": list(filter(None, [searches.worst_against_average(report_data), *budgets])),
         "curves": searches.learning_curves(report_data),
-        "effects": {name: searches.effects(report_data, name) for name in report_data.studies},
+        "settings": {n: study_settings(report_data, n, shorten) for n in report_data.effects},
+        "widening": {n: c for n in report_data.effects if (c := widening_command(report_data, n))},
+        "gaps": [gap for gap in GAP_NAMES if test.get(gap) is not None],
+        "trade_offs": searches.accuracy_against_gaps(report_data),
         "edges": {
             name: list(edge_warnings(*pair, report_data.results["methods"][name].get("trial")))
             for name, pair in report_data.studies.items()

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from ray_ood.evaluation.intervals import Interval
 from ray_ood.reporting.report_data import ReportData, Standings, run_names
 from ray_ood.reporting.terminal.tables import searched_settings
-from ray_ood.runs.records import best_record
 
 _SYMBOLS = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -132,6 +131,7 @@ def sheets(reports: Sequence[ReportData], ranked: Sequence[Standings]) -> dict[s
         "groups": _groups(ranked),
         "splits": Sheet(_SPLIT_COLUMNS, [row for sheet in splits for row in sheet.rows]),
         "settings": _settings(ranked),
+        "effects": _effects(reports),
         "curves": _curves(reports),
     }
 
@@ -202,13 +202,24 @@ def _settings(ranked: Sequence[Standings]) -> Sheet:
     return Sheet(["data", "study", "settings"], rows)
 
 
+def _effects(reports: Sequence[ReportData]) -> Sheet:
+    rows: list[list[Cell]] = [
+        [run, name, effect.key, size.value, size.low, size.high, verdict, effect.seeds]
+        for report_data, run in zip(reports, run_names(reports), strict=True)
+        for name, effects in report_data.effects.items()
+        for effect in effects
+        for size in [effect.size]
+        for verdict in [effect.verdict.partition(" (")[0]]
+    ]
+    return Sheet(["run", "study", "setting", "effect", "low", "high", "verdict", "seeds"], rows)
+
+
 def _curves(reports: Sequence[ReportData]) -> Sheet:
-    """Every evaluation of each study's best trial, as it was logged."""
+    """Every evaluation of each study's winner, as it was logged."""
     logged = [
         (run, name, best.number, best.outcome.evaluations)
         for report_data, run in zip(reports, run_names(reports), strict=True)
-        for name, (_, records) in report_data.studies.items()
-        if (best := best_record(records))
+        for name, best in report_data.chosen.items()
     ]
     metrics = list(dict.fromkeys(metric for *_, evaluations in logged for metric in evaluations))
     rows: list[list[Cell]] = [

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ray_ood.reporting.terminal.tables import new_table, say, show
 from ray_ood.runs.about import About
-from ray_ood.runs.leaderboard import OUTSIDE, Leader, percent
+from ray_ood.runs.leaderboard import OUTSIDE, Leader, shown_score
 from ray_ood.runs.run import Run
 
 
@@ -17,7 +17,7 @@ def print_leaders(run: Run, leaders: Sequence[Leader], top: int) -> None:
     for column in table.columns[1:3]:
         column.justify = "right"
     for leader in shown:
-        number, score = str(leader.record.number), percent(leader.score)
+        number, score = str(leader.record.number), shown_score(leader.score)
         table.add_row(leader.study, number, score, leader.state, leader.settings)
     which = f"The best {len(shown):,} of {len(leaders):,}" if leaders[top:] else "All"
     show(f"{which} trials, by validation {rule} (%)", table)

@@ -9,7 +9,8 @@ from ray_ood.groups.inference import GroupsInferred
 from ray_ood.io.console import LOG_INTERVAL_S, err
 from ray_ood.io.events import Event, note
 from ray_ood.reporting.remarks import largest_groups, probe_sentence
-from ray_ood.reporting.terminal.tables import headline, new_table, percent, say, show, status_table
+from ray_ood.reporting.terminal.tables import headline, new_table, say, show, status_table
+from ray_ood.runs.leaderboard import shown_score
 from ray_ood.runs.status import Status
 from ray_ood.search.scheduler import StatusChanged, TrialFailed
 from ray_ood.search.steps import SearchEnded, SearchStarted
@@ -63,7 +64,7 @@ def _bests(status: Status) -> str:
     for row in sorted(status.studies, key=lambda row: -(row.best or 0)):
         if len(", ".join([*named, row.name])) > _LONGEST_LIST and named:
             return f"{', '.join(named)}, and {len(status.studies) - len(named):,} more"
-        named.append(f"{row.name} {percent(row.best)}")
+        named.append(f"{row.name} {shown_score(row.best)}")
     return ", ".join(named)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from ray_ood.data.dataset import Dataset
 from ray_ood.reporting.answers import Answer
 from ray_ood.reporting.edges import edge_advice
+from ray_ood.reporting.effects import Effect
 from ray_ood.reporting.remarks import remarks, unseen_gain
 from ray_ood.reporting.report_data import ReportData, Winner, best_erm
 from ray_ood.reporting.terminal.metrics import (
@@ -53,9 +54,22 @@ def print_results(report_data: ReportData, dataset: Dataset, verbose: bool) -> N
         for remark in fairness_remarks(best.name, results["methods"]):
             say(remark)
         _print_comparison(best)
+        _print_effects(report_data.effects.get(best.name, []))
     edges = edge_advice(report_data, best.name) if best else ()
     if notes := [*_remarks(results, verbose), *filter(None, [unseen_gain(results)]), *edges]:
         say("\n".join(["", *notes]))
+
+
+def _print_effects(effects: Sequence[Effect]) -> None:
+    if not effects:
+        return
+    how = "Measured" if all(effect.seeds for effect in effects) else "Estimated"
+    say(f"\n{how} effect of each setting near the winner, from its best value to its worst:")
+    for effect in effects:
+        if effect.is_detected:
+            say(f"  {effect.key}: {effect.verdict}")
+    if unseen := [f"{e.key} (at most {e.size.high:.1f})" for e in effects if not e.is_detected]:
+        say(f"  no detectable effect: {', '.join(unseen)}")
 
 
 def _remarks(results: Mapping[str, Any], verbose: bool) -> list[str]:

@@ -10,6 +10,7 @@ from rich.table import Table
 from ray_ood.data.dataset import Dataset
 from ray_ood.io.console import out
 from ray_ood.runs.leaderboard import percent as percent
+from ray_ood.runs.leaderboard import shown_score
 from ray_ood.runs.leaderboard import spelt as spelt
 from ray_ood.runs.status import Status, StudyRow
 
@@ -112,7 +113,7 @@ def status_table(status: Status) -> Table:
     table = new_table(["study", "phase"], headers)
     for row in leading_studies(status, MOST_STUDIES):
         counts = [f"{row.ended}/{row.trials}", str(row.pruned), str(row.failed)]
-        table.add_row(row.name, row.phase, *counts, percent(row.best))
+        table.add_row(row.name, row.phase, *counts, shown_score(row.best))
     if more := len(status.studies[MOST_STUDIES:]):
         table.add_row(f"and {more:,} more")
     return table
