@@ -19,7 +19,7 @@ from ray_ood.io.storage import Folder, Location
 from ray_ood.reporting.answers import Answer, answers
 from ray_ood.reporting.edges import edge_warnings, widening_command
 from ray_ood.reporting.effects import FEWEST_TRIALS
-from ray_ood.reporting.html import charts, searches
+from ray_ood.reporting.html import charts, diagnosis, searches
 from ray_ood.reporting.html.paths import Shortener, short_command, without_paths
 from ray_ood.reporting.html.settings import SHADES, study_settings
 from ray_ood.reporting.html.sheets import further_splits
@@ -221,4 +221,7 @@ def _rows(report_data: ReportData, data: Dataset | None) -> dict[str, Any]:
             summary | {"kind": kind, "groups": groups, "probe": probe_sentence(summary)}
         )
     best = report_data.recommended
-    return {"inferred": inferred, "mistakes": mistakes(best, data) if best and data else None}
+    # `diagnose` hands over no test rows.
+    wrong = mistakes(best, data) if best and data and "test" in data.manifest.splits else None
+    section = diagnosis.section(report_data, data, example)
+    return {"inferred": inferred, "mistakes": wrong, "diagnosis": section}
