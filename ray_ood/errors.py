@@ -1,6 +1,7 @@
 """The error that a user can fix, and the wording that such errors share."""
 
 import difflib
+import itertools
 from collections.abc import Iterable
 
 
@@ -29,6 +30,15 @@ class StorageError(UserError, OSError):
     """A full disk, or a store that denies access or is unreachable. It is not a trial's fault."""
 
 
+def some_of(names: Iterable[str], width: int = 300) -> str:
+    """The names, with commas. Of a list that is longer than `width`, the rest are only counted."""
+    names = list(names)
+    ends = itertools.accumulate(len(name) + 2 for name in names)
+    count = max(1, sum(end <= width for end in ends))
+    more = len(names) - count
+    return ", ".join(names[:count]) + f", and {more:,} more" * (more > 0)
+
+
 def unknown(what: str, name: object, known: Iterable[str], where: str = "") -> UserError:
     """The error for an unknown `name`. It suggests the closest known name, or lists them all."""
     names = list(known)
@@ -39,7 +49,7 @@ def unknown(what: str, name: object, known: Iterable[str], where: str = "") -> U
     elif not names:
         fix = "Nothing can be set there."
     else:
-        fix = f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else '.'}"
+        fix = f"Choose from: {some_of(names, 450)}."
     return UserError(f"Unknown {what} '{name}'{f' in {where}' if where else ''}. {fix}")
 
 

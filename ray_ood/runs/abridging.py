@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 _LONGEST, _KEPT = 1000, 100
-# The lists of METRICS that grow with the data, and the score by which their worst are known.
+# The lists of METRICS that grow with the data, with the score by which their worst are known, if any.
 _LISTS = {
     "groups": "accuracy",
     "environments": "accuracy",
     "identity_groups": "accuracy",
     "attributes": "auroc",
+    "without_positives": None,
+    "without_negatives": None,
 }
 OMITTED = "omitted"
 
@@ -28,5 +30,7 @@ def abridged(document: Any) -> Any:
     return {**document, **kept, **omitted}
 
 
-def _worst(cells: list[dict[str, Any]], score: str) -> list[dict[str, Any]]:
+def _worst(cells: list[Any], score: str | None) -> list[Any]:
+    if score is None:
+        return cells[:_KEPT]
     return sorted(cells, key=lambda cell: (cell.get(score) is None, cell.get(score)))[:_KEPT]

@@ -237,7 +237,7 @@ def test_examples_are_the_worst_groups_mistakes_and_need_the_same_data(kind, fea
 
 
 def record(number, params, score):
-    logged = ("score", "tie_break", "accuracy", "worst_group", "train_loss", "csv")
+    logged = ("score", "tie_break", "accuracy", "worst_group", "worst_class", "train_loss", "csv")
     evaluations = {"step": [1, 2], **{name: [score / 2, score] for name in logged}}
     evaluations["accuracy"] = [0.5, number * 7919 % 10_000 / 10_000]
     return Record(number, params, TrialResult("complete", None, evaluations, 1), seconds=0.1)

@@ -24,6 +24,7 @@ _STATES = {
     "silent": "The search has given no sign of life for over a minute",
     "stopped": "The search has stopped",
     "finished": "The search is finished",
+    None: "The run cannot be read",
 }
 
 
@@ -39,6 +40,7 @@ class LivePage:
         self._due = 0.0
         self._seen: Observation | None = None
         self._version: object = None
+        self._is_finished = False
         self._page, self._report = b"", ""
 
     def current(self) -> bytes:
@@ -59,12 +61,14 @@ class LivePage:
             trouble = without_paths(str(error))
         seen = self._seen
         status, running = seen and seen.progress, bool(seen and seen.state == "running")
+        # A search in which a whole study failed has ended too, although it could be continued.
+        state = "finished" if self._is_finished and not running else seen.state if seen else None
         digest = base64.b64encode(hashlib.sha256(self._script.encode()).digest()).decode()
         page = template("live.html").render(
             title=self.run.uri.rpartition("/")[2],
             script=self._script,
             digest=digest,
-            state=_STATES[seen.state] if seen else "The run cannot be read",
+            state=_STATES[state],
             running=running,
             status=status,
             headline=status and (headline(status) if running else status.count),
@@ -88,3 +92,4 @@ class LivePage:
         if version != self._version:
             reports = [self.read()]
             self._report, self._version = render_report(reports, standings(reports)), version
+            self._is_finished = reports[0].finished

@@ -5,6 +5,7 @@ import time
 
 from rich.live import Live
 
+from ray_ood.errors import some_of
 from ray_ood.groups.inference import GroupsInferred
 from ray_ood.io.console import LOG_INTERVAL_S, err
 from ray_ood.io.events import Event, note
@@ -60,12 +61,8 @@ class SearchDisplay:
 
 def _bests(status: Status) -> str:
     """The best studies, as many as fit in a line."""
-    named: list[str] = []
-    for row in sorted(status.studies, key=lambda row: -(row.best or 0)):
-        if len(", ".join([*named, row.name])) > _LONGEST_LIST and named:
-            return f"{', '.join(named)}, and {len(status.studies) - len(named):,} more"
-        named.append(f"{row.name} {shown_score(row.best)}")
-    return ", ".join(named)
+    ranked = sorted(status.studies, key=lambda row: -(row.best or 0))
+    return some_of((f"{row.name} {shown_score(row.best)}" for row in ranked), _LONGEST_LIST)
 
 
 def _print_inferred(found: GroupsInferred) -> None:
