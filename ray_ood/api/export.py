@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ray_ood.data.preprocessing import Preprocessing
 from ray_ood.errors import UserError, unknown
 from ray_ood.io.events import note
 from ray_ood.io.storage import Folder, Location
@@ -11,8 +12,10 @@ from ray_ood.runs.winners import find_winner
 from ray_ood.serving.export.network import ExportedNetwork
 from ray_ood.serving.export.onnx_file import require_onnx, to_onnx
 from ray_ood.serving.network import Network
+from ray_ood.tables.numbers import DURATION
 
 _FORMATS = ("onnx", "transformers", "timm")
+_INPUTS = ("features", "columns")
 
 
 def export(
@@ -20,6 +23,7 @@ def export(
     *,
     out: Location,
     format: str | None = None,
+    inputs: str | None = None,
     method: str | None = None,
     backbone: Location | None = None,
     trust_code: bool = False,
@@ -35,6 +39,9 @@ def export(
     format : {"onnx", "transformers", "timm"}, optional
         The default is the library that the model's backbone came from. It is "onnx" if the
         model has no such backbone, or if `out` ends in `.onnx`.
+    inputs : {"features", "columns"}, optional
+        What the ONNX graph of a table's model takes: the encoded rows, which is the default, or
+        the raw columns, so that serving needs nothing but onnxruntime.
     method, backbone, trust_code : optional
         Which model to take and how to load it, as for `load`.
 
@@ -52,6 +59,10 @@ def export(
     """
     if format is not None and format not in _FORMATS:
         raise unknown("format", format, _FORMATS)
+    if inputs is not None and inputs not in _INPUTS:
+        raise unknown("kind of inputs", inputs, _INPUTS)
+    if inputs and format not in (None, "onnx"):
+        raise UserError(f"--inputs is for ONNX files, and the format is {format}. Leave one out.")
     target = Folder.at(out)
     is_file = target.uri.lower().endswith(".onnx")
     if target.has() if is_file else target.names():
@@ -63,14 +74,14 @@ def export(
     winner = find_winner(run, method)
     network = ExportedNetwork.of(Network.load(winner, backbone, trust_code))
     target = target.as_private_as(winner)
-    format = format or ("onnx" if is_file else network.library or "onnx")
+    format = format or ("onnx" if is_file or inputs else network.library or "onnx")
     if format == "onnx":
         require_onnx()
         target = target if is_file else target / "model.onnx"
-        target.write("", to_onnx(network))
+        target.write("", to_onnx(network, inputs == "columns"))
         say(f"Wrote {target}. onnxruntime gives the winner's logits with it.")
-        if network.saved.preprocessing and network.saved.preprocessing.features:
-            note("It reads encoded rows, which ray_ood.load(RUN).inputs(rows) gives.")
+        if (steps := network.saved.preprocessing) and steps.features:
+            note(*_how_to_feed(steps, inputs))
         _note_limits(network, is_folder=False)
         return target.uri
     if format != network.library:
@@ -82,6 +93,31 @@ def export(
     say(f"Wrote {target}. {usage.format(str(target))}")
     _note_limits(network, is_folder=True)
     return target.uri
+
+
+def _how_to_feed(steps: Preprocessing, inputs: str | None) -> list[str]:
+    if inputs != "columns":
+        return [
+            "It reads encoded rows, which ray_ood.load(RUN).inputs(rows) gives. For a file that "
+            "reads the raw columns, add --inputs columns."
+        ]
+    lines = [
+        "It has an input for each column: numbers as float64, with NaN for a gap, and other "
+        "columns as strings, with '' for a gap."
+    ]
+    if dates := [feature.column for feature in steps.features if feature.kind == "date"]:
+        lines.append(f"Give {', '.join(dates)} as float64 seconds since 1970, in UTC.")
+    units = {DURATION: "seconds", "%": "a fraction, where 1 is 100%"}
+    for column, unit in steps.reading.units.items():
+        lines.append(
+            f"Give {column} as a plain number: {units.get(unit, f'the amount in {unit}')}."
+        )
+    if steps.reading.version == 1:
+        lines.append(
+            "Warning: the file holds the columns' values, and a dataset of format 1 keeps even "
+            "those that only one person has. Before you share it, prepare the table again."
+        )
+    return lines
 
 
 def _note_limits(network: ExportedNetwork, is_folder: bool) -> None:

@@ -29,6 +29,8 @@ from ray_ood.tables.values import MISSING
 _TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 # The words that `pandas.read_csv` turns into gaps.
 _LOST_IN_PANDAS = ("None", "NA", "N/A", "n/a", "NULL", "null", "NaN", "nan", "#N/A", "<NA>")
+_ANSWERS = ("1", "0", "y", "n", "yes", "no", "t", "f", "true", "false")
+_CASES = (str, str.lower, str.upper, str.title, str.capitalize)
 
 
 def parse_quantities(cells: Cells, column: str, unit: str | None) -> Parsed:
@@ -191,6 +193,16 @@ class CategoryReader:
         if gap >= 0 and (places < 0).any():
             joins["", values[gap]] = int((places < 0).sum())
         return np.array([*found, gap], np.int64)[places], Counter(joins)
+
+    def spellings(self) -> dict[str, int]:
+        """The codes of the values' common spellings, for a reader that can only look cells up."""
+        stems = [*self.feature.values, *MISSING, *_LOST_IN_PANDAS, *_ANSWERS]
+        cased = [spell(stem) for stem in stems for spell in _CASES]
+        texts = dict.fromkeys(text + end for text in cased for end in ("", ".", ".0"))
+        codes = {text: self._code(text, typed=False) for text in texts}
+        # onnxruntime turns a DataFrame's gaps into these words.
+        gaps = dict.fromkeys(("nan", "None", "<NA>"), self._gap)
+        return gaps | {text: code for text, code in codes.items() if code != Vocabulary.UNKNOWN}
 
     def _code(self, text: str, typed: bool) -> int:
         if (code := self.vocabulary.code(text)) >= 0:

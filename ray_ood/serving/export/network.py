@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ray_ood.data.preprocessing import Preprocessing
 from ray_ood.errors import UserError
 from ray_ood.models.backbones.base import to_device
-from ray_ood.models.classifier import Pretrained
+from ray_ood.models.classifier import Classifier, Pretrained
+from ray_ood.serving.export.made_up_rows import MadeUpRows
 from ray_ood.serving.network import Network
 
 FORMAT = 1
@@ -20,12 +22,23 @@ _TOLERANCE = 2e-3
 _TEXTS = ("a good film .", "the film is long , and the end of it is bad !", "no")
 
 
+def cannot_drop_phrases(steps: Preprocessing, fix: str) -> UserError:
+    column, (phrase, *_) = next(iter(steps.dropped_phrases.items()))
+    return UserError(
+        f"This model reads {column} without the phrase '{phrase}', and an export cannot cut that "
+        f"out. {fix}, or remove the phrase from your own texts and prepare them without --drop."
+    )
+
+
 @dataclass(frozen=True)
 class ExportedNetwork(Network):
     """A network in float32 and without gradients, with what every format needs to know of it."""
 
     @classmethod
     def of(cls, network: Network) -> "ExportedNetwork":
+        steps = network.saved.preprocessing
+        if steps and steps.dropped_phrases and not steps.features:
+            raise cannot_drop_phrases(steps, "Use `ray-ood predict` or ray_ood.load")
         network.saved.classifier.float().requires_grad_(False)
         frozen = network.frozen and network.frozen.eval().requires_grad_(False)
         return cls(network.saved, network.inputs, frozen, "float32")
@@ -42,6 +55,7 @@ class ExportedNetwork(Network):
     def on_features(self, features: Tensor) -> Tensor:
         """The logits, from the backbone's view; with no backbone, from the inputs."""
         model = self.saved.classifier
+        assert isinstance(model, Classifier)
         logits: Tensor = (model.head if isinstance(model.encoder, Pretrained) else model)(features)
         return logits
 
@@ -53,6 +67,7 @@ class ExportedNetwork(Network):
                 f"The head is {self.saved.settings.name}, and that library's heads are linear. "
                 "Export it with --format onnx."
             )
+        assert isinstance(model, Classifier)
         weight, bias = model.head.weights[0].double(), model.head.biases[0].double()
         if self.frozen:
             weight = weight / model.encoder.get_buffer("scale")
@@ -64,8 +79,16 @@ class ExportedNetwork(Network):
         return self.saved.decision.offset(len(self.saved.classes))
 
     @cached_property
+    def table(self) -> MadeUpRows | None:
+        """Some rows of its table, if it reads one."""
+        steps = self.saved.preprocessing
+        return MadeUpRows.of(steps) if steps and steps.features else None
+
+    @cached_property
     def probe(self) -> np.ndarray:
-        """Three rows on which to compare an export with the winner."""
+        """Some rows on which to compare an export with the winner."""
+        if self.table:
+            return self.table.vectors
         generator = np.random.default_rng(0)
         if self.inputs.kind == "text":
             return np.array([_TEXTS, _TEXTS[::-1]], dtype=object).T[:, : self.shape[0]]

@@ -9,14 +9,18 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ray_ood.errors import UserError, summary
-from ray_ood.serving.export.network import FORMAT, ExportedNetwork
+from ray_ood.models.forest import Forest
+from ray_ood.serving.export.network import FORMAT, ExportedNetwork, cannot_drop_phrases
+
+Feed = dict[str, np.ndarray]
 
 _PACKAGES = ("onnx", "onnxscript", "onnxruntime")
-_OUTPUTS = ["logits", "probabilities", "prediction"]
+_OUTPUTS = ["logits", "probabilities", "prediction", "unseen"]
 # The size of the largest protobuf message.
 _MOST_BYTES = 2**31 - 2**24
 
@@ -29,37 +33,32 @@ def require_onnx() -> None:
         )
 
 
-class _Graph(nn.Module):
+class _Modules(nn.Module):
+    """All of the model that torch runs. It gives the logits, or the features that trees read."""
+
     def __init__(self, whole: ExportedNetwork, names: list[str]) -> None:
         super().__init__()
         self.whole, self.names = whole, names
         self.classifier = whole.saved.classifier
         self.backbone: Any = whole.backbone
-        decision = whole.saved.decision
-        self.scale = decision.scale
-        self.bias = nn.Buffer(torch.tensor(decision.bias or 0.0))
-        self.offset = nn.Buffer(torch.from_numpy(whole.offset).float())
 
-    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, inputs: list[Tensor]) -> Tensor:
         features = inputs[0]
         if self.whole.inputs.kind == "text":
             tokens = dict(zip(self.names, inputs, strict=True))
             features = self.backbone.views(tokens)[self.whole.view]
         elif self.backbone is not None:
             features = self.backbone(features)[self.whole.view]
-        logits = self.whole.on_features(features)
-        probabilities = (self.scale * logits + self.bias).softmax(-1)
-        return logits, probabilities, (logits + self.offset).argmax(-1)
+        return features if isinstance(self.classifier, Forest) else self.whole.on_features(features)
 
 
-def _feed(whole: ExportedNetwork) -> dict[str, Tensor]:
+def _feed(whole: ExportedNetwork) -> Feed:
     if whole.inputs.kind != "text":
-        name = "features" if whole.inputs.kind == "features" else "pixels"
-        return {name: torch.from_numpy(whole.probe)}
+        return {"features" if whole.inputs.kind == "features" else "pixels": whole.probe}
     if whole.backbone is None:
         raise UserError("This model reads strings with code of its own, which ONNX cannot hold.")
     text: Any = whole.backbone
-    return dict(text.tensors(text.windows(whole.probe)))
+    return {name: t.numpy() for name, t in text.tensors(text.windows(whole.probe)).items()}
 
 
 @contextlib.contextmanager
@@ -74,37 +73,27 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def to_onnx(whole: ExportedNetwork) -> bytes:
+def to_onnx(whole: ExportedNetwork, columns: bool = False) -> bytes:
+    """With `columns`, the graph takes a table's raw columns in place of its encoded rows."""
     import onnxruntime
 
-    feed, metadata = _feed(whole), _metadata(whole)
-    graph = _Graph(whole, list(feed)).eval()
-    if sum(parameter.nbytes for parameter in graph.parameters()) > _MOST_BYTES:
-        raise UserError(
-            "This model is larger than 2 GB, the limit for one ONNX file. Export it as a folder."
-        )
-    text = whole.inputs.kind == "text"
-    axes = {0: "rows", 1: "tokens"} if text else {0: "rows"}
-    # Traced on fewer rows and tokens than it is checked on, so that a fixed size would show.
-    example = [(values[:-1, :-1] if text else values[:-1]).contiguous() for values in feed.values()]
+    steps, metadata = whole.saved.preprocessing, _metadata(whole)
+    if columns and not (steps and steps.features):
+        raise UserError("This model does not read a table's columns. Leave out --inputs.")
+    if columns and steps and steps.dropped_phrases:
+        raise cannot_drop_phrases(steps, "Leave out --inputs")
+    feed = _feed(whole)
     try:
         with _quiet():
-            program = torch.onnx.export(
-                graph,
-                (example,),
-                input_names=list(feed),
-                output_names=_OUTPUTS,
-                dynamic_shapes=([axes] * len(feed),),
-                verbose=False,
-            )
-            assert program is not None
-            model = _without_traces(program.model_proto)
+            model, feed = _assemble(whole, feed, columns)
             for key, value in metadata.items():
                 model.metadata_props.add(key=key, value=value)
             content: bytes = model.SerializeToString()
             onnxruntime.disable_telemetry_events()
             session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-            logits = session.run(["logits"], {name: t.numpy() for name, t in feed.items()})[0]
+            logits = session.run(["logits"], feed)[0]
+    except UserError:
+        raise
     except Exception as error:  # The exporter and the runtime share no base class of errors.
         cause = summary(error.__cause__ or error)
         raise UserError(f"ONNX cannot hold this model ({cause}). Use ray_ood.load.") from error
@@ -113,6 +102,63 @@ def to_onnx(whole: ExportedNetwork) -> bytes:
             "The ONNX version of this model gives different logits, so it is not written."
         )
     return content
+
+
+def _assemble(whole: ExportedNetwork, feed: Feed, columns: bool) -> tuple[Any, Feed]:
+    """The encoding, if asked for; the torch modules; any trees; and the decision. And its feed."""
+    from ray_ood.serving.export.forest_graph import add_forest
+    from ray_ood.serving.export.graph import BOOL, FLOAT, INT64, OPSET, Graph
+    from ray_ood.serving.export.raw_columns import add_encoding, input_names
+
+    graph, saved, offset = Graph(), whole.saved, whole.offset.astype(np.float32)
+    given, fed, unknown = {}, feed, None
+    if columns:
+        assert saved.preprocessing and whole.table
+        names = input_names(saved.preprocessing, _OUTPUTS)
+        given["features"], unknown = add_encoding(graph, saved.preprocessing, names)
+        fed = dict(zip(names, whole.table.columns, strict=True))
+    if isinstance(saved.classifier, Forest):
+        if whole.frozen:
+            (features,) = graph.include(_traced(whole, feed, OPSET), given)
+        else:
+            features = given.get("features") or graph.input(
+                "features", FLOAT, ["rows", *whole.shape]
+            )
+        logits = add_forest(graph, saved.classifier, features)
+    else:
+        (logits,) = graph.include(_traced(whole, feed, OPSET), given)
+    scaled = graph("Mul", logits, np.float32(saved.decision.scale))
+    calibrated = graph("Add", scaled, np.array(saved.decision.bias or 0.0, np.float32))
+    by_class: list[int | str] = ["rows", len(saved.classes)]
+    graph.output("logits", logits, FLOAT, by_class)
+    graph.output("probabilities", graph("Softmax", calibrated), FLOAT, by_class)
+    largest = graph("ArgMax", graph("Add", logits, offset), axis=1, keepdims=0)
+    graph.output("prediction", largest, INT64, ["rows"])
+    if unknown:
+        graph.output("unseen", unknown, BOOL, ["rows"])
+    return graph.model, fed
+
+
+def _traced(whole: ExportedNetwork, feed: Feed, opset: int) -> Any:
+    modules = _Modules(whole, list(feed)).eval()
+    if sum(parameter.nbytes for parameter in modules.parameters()) > _MOST_BYTES:
+        raise UserError(
+            "This model is larger than 2 GB, the limit for one ONNX file. Export it as a folder."
+        )
+    text = whole.inputs.kind == "text"
+    axes = {0: "rows", 1: "tokens"} if text else {0: "rows"}
+    # Traced on fewer rows and tokens than it is checked on, so that a fixed size would show.
+    example = [torch.tensor(values[:-1, :-1] if text else values[:-1]) for values in feed.values()]
+    program = torch.onnx.export(
+        modules,
+        (example,),
+        input_names=list(feed),
+        opset_version=opset,
+        dynamic_shapes=([axes] * len(feed),),
+        verbose=False,
+    )
+    assert program is not None
+    return _without_traces(program.model_proto)
 
 
 def _without_traces(message: Any) -> Any:
