@@ -10,6 +10,7 @@ from ray_ood.config.plugins import explained
 from ray_ood.errors import UserError, summary
 from ray_ood.io.storage import cache_folder
 from ray_ood.reporting.terminal.tables import say
+from ray_ood.training.boosting.contract import trains_trees
 from ray_ood.training.contract.checks import CHECKS, WorkersCheck
 from ray_ood.training.contract.subject import Subject
 
@@ -52,7 +53,7 @@ def check(method: str, settings: Overrides | None = None, *, workers: int = 2) -
     subject = Subject.of(method, parse_overrides(settings), home)
     with explained():
         say(f"Checking {method} with {', '.join(map(str, subject.setups))}.")
-    checks = dict(CHECKS)
+    checks = CHECKS | {"trains trees": trains_trees}
     if workers:
         checks[f"agrees on {workers} workers"] = partial(_agrees, workers=workers)
     results: dict[str, str] = {}

@@ -6,18 +6,20 @@ from typing import Any
 from ray_ood.config.files import merge_section
 from ray_ood.config.sections import TREES, ModelSettings
 from ray_ood.data.dataset import Dataset
+from ray_ood.errors import UserError
 from ray_ood.evaluation.selection import RULES
 from ray_ood.evaluation.support import Support
 from ray_ood.io.events import note
 from ray_ood.models.hardware import own_threads
 from ray_ood.runs.experiment import Experiment
 from ray_ood.search.choices import Choice, on_a_table, on_trees
+from ray_ood.search.preflight import preflight
 from ray_ood.training.boosting.family import OWN_KEYS, needs_network
 from ray_ood.training.boosting.growing import lightgbm_fault
 from ray_ood.training.boosting.table import fits_in_cache
 from ray_ood.training.family import family_of
 from ray_ood.training.loop import JobContext
-from ray_ood.training.study import parse_studies
+from ray_ood.training.study import Study, parse_studies
 from ray_ood.training.trial import SECTIONS
 
 # Each round grows a tree for every class.
@@ -95,7 +97,7 @@ def with_fallbacks(
     on_trees = isinstance(model, Mapping) and model.get("name") == TREES
     if not on_trees or not isinstance(entries, Mapping) or overrides.get("model.name") == TREES:
         return document
-    moved = _needing_networks(document, methods, overrides)
+    moved = _needing_networks(document, dataset, methods, overrides)
     if not moved:
         return document
     network = on_a_table(dataset.rows("train"), "mlp", len(dataset.manifest.classes))
@@ -117,7 +119,10 @@ def with_fallbacks(
 
 
 def _needing_networks(
-    document: dict[str, Any], methods: Sequence[str] | None, overrides: Mapping[str, Any]
+    document: dict[str, Any],
+    dataset: Dataset,
+    methods: Sequence[str] | None,
+    overrides: Mapping[str, Any],
 ) -> dict[str, str]:
     """The reason for each, by its name under `methods`."""
     reasons, given = {}, list(_keys(overrides))
@@ -137,4 +142,15 @@ def _needing_networks(
             reasons[name] = f"it {need}"
             if study.start and study.start in document["methods"]:
                 reasons[study.start] = f"{name} starts from it"
+        elif study.plugins and not _begins_to_train(study, dataset):
+            reasons[name] = "its code fails on trees"
     return reasons
+
+
+def _begins_to_train(study: Study, dataset: Dataset) -> bool:
+    """If it fails on the network too, the search's own checks say why."""
+    try:
+        preflight(study, dataset)
+    except UserError:
+        return False
+    return True

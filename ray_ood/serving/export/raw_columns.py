@@ -31,7 +31,7 @@ def add_encoding(graph: Graph, steps: Preprocessing, names: list[str]) -> tuple[
         if isinstance(feature, Category):
             reader = CategoryReader(feature, steps.reading.matching_of(feature.column), True)
             codes = _codes(graph, reader, cells)
-            unknown.append(graph("Equal", codes, Vocabulary.UNKNOWN))
+            unknown.append(graph("Less", codes, -1 if feature.gaps else 0))
             places = [*range(len(feature.values)), *[Vocabulary.UNKNOWN] * feature.others]
             own = [graph("Equal", codes, places + [-1] * feature.gaps)]
         elif isinstance(feature, Words):

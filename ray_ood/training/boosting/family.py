@@ -140,7 +140,10 @@ class TreesFamily:
 
 
 def needs_network(trial: TrialConfig) -> str | None:
-    """What the method does that trees do not allow, if anything. It is tried on made-up rows."""
+    """What the method does that trees do not allow, if anything. It is tried on made-up rows.
+
+    A user's own method may fail on those for reasons of its own, so `preflight` tries real ones.
+    """
     places = np.arange(_TRIED_ROWS)
     names = ("first", "second")
     labels = Labels(places % 2, places // 2 % 2, places // 4 % 2, names, names, names)
@@ -149,7 +152,7 @@ def needs_network(trial: TrialConfig) -> str | None:
         _try_stages(trial, labels.keeping(trial.needs("train")), _TRIED_WIDTH, rows)
     except NeedsNetwork as error:
         return error.what
-    except Exception:  # A user's own method may fail on made-up rows. `preflight` tries real ones.
+    except Exception:
         if not trial.plugins:
             raise
     return None

@@ -21,6 +21,7 @@ _BINNING = {"verbosity": -1, "feature_pre_filter": False, "min_data_in_bin": 5}
 _LARGEST_LEAF = 4.0
 # The bits of a split's `decision_type` in LightGBM's text format.
 _CATEGORICAL, _DEFAULT_LEFT, _HAS_GAPS = 1, 2, 8
+_ON_MACOS = sys.platform == "darwin"
 _BESIDE_TORCH = """
 import torch, lightgbm
 rows = torch.rand(4096, 64)
@@ -33,9 +34,8 @@ torch.rand(512, 512).exp().sum()
 @cache
 def lightgbm_fault() -> str | None:
     """Why LightGBM cannot be used in this process, and what to do. None if it can."""
-    on_macos = sys.platform == "darwin"
     # There torch and LightGBM each bring an OpenMP, and the two may crash or hang a process.
-    if on_macos and not _runs_beside_torch():
+    if _ON_MACOS and not _runs_beside_torch():
         return (
             "LightGBM does not load beside torch on this Mac, or crashes there. If libomp is "
             "missing, run `brew install libomp`"
@@ -92,7 +92,7 @@ class Grower:
 
         none = Trees.constant(np.zeros(len(scores)), self.columns)
         self.binned.set_init_score(scores.ravel())
-        booster = lightgbm.Booster(self._parameters(shape, len(scores), seed), self.binned)
+        booster = lightgbm.Booster(self.parameters(shape, len(scores), seed), self.binned)
         reached = []
 
         def by_output(values: np.ndarray) -> np.ndarray:
@@ -114,7 +114,7 @@ class Grower:
         return Trees.sum([none, *grown]), reached[0]
 
     @staticmethod
-    def _parameters(shape: TreeShape, outputs: int, seed: int) -> dict[str, Any]:
+    def parameters(shape: TreeShape, outputs: int, seed: int) -> dict[str, Any]:
         return _BINNING | {
             "objective": "none",
             "metric": "none",
@@ -122,7 +122,10 @@ class Grower:
             "learning_rate": shape.learning_rate,
             "num_leaves": shape.leaves,
             "min_data_in_leaf": shape.leaf_rows,
-            "min_data_per_group": shape.leaf_rows,
+            # Sets of categories are easily fitted to noise, so they are small and shrunk.
+            "max_cat_to_onehot": 32,
+            "max_cat_threshold": 8,
+            "cat_smooth": 50,
             "feature_fraction": shape.column_share,
             "lambda_l2": shape.l2,
             "max_delta_step": _LARGEST_LEAF,

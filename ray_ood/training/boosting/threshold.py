@@ -1,4 +1,4 @@
-"""Finds the threshold between two classes at which a selection rule is highest on validation."""
+"""Finds the threshold between two classes at which the worst validation group does best."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from ray_ood.evaluation.selection import Rule
 from ray_ood.evaluation.thresholds import best_threshold
 
 _CUTS_FOR_A_CLASS = 256
-MODE = "plain"
+_PAIRS_OF_DRAWS = 32
 
 
 class ThresholdSearch:
@@ -27,10 +27,12 @@ class ThresholdSearch:
         weight = np.ones(len(self.rows)) if labels.weight is None else labels.weight[self.rows]
         self.shares = weight / np.bincount(self.cells, weight)[self.cells]
         self.sizes = np.bincount(self.cells)
+        draws = np.random.default_rng(0).standard_normal((_PAIRS_OF_DRAWS, len(self.sizes), 1))
+        self.draws = np.concatenate([draws, -draws])
 
     @classmethod
     def of(cls, rule: Rule, labels: Labels) -> "ThresholdSearch | None":
-        """None for a rule that reads no threshold, or for rows that cannot place one."""
+        """None unless the rows are of two classes."""
         helps = len(labels.classes) == 2 and labels.class_counts().all()
         return cls(rule, labels) if helps else None
 
@@ -39,18 +41,14 @@ class ThresholdSearch:
         if self.rule.limit or self.rule.name == "accuracy":
             return self._by_the_rule_itself(scores)
         cuts = self._cuts(scores)
-        accuracies = self._accuracies(scores, cuts)
-        mean = accuracies.mean(0)
-        if MODE == "expected":
-            a = accuracies
-            n = self.sizes[:, None]
-            m = (a * n + 0.5) / (n + 1)
-            d = np.sqrt(m * (1 - m) / (n + 2))
-            z = np.random.default_rng(0).standard_normal((32, len(a), 1))
-            z = np.concatenate([z, -z])
-            return float(cuts[(m + d * z).min(1).mean(0).argmax()])
-        keys = (-np.abs(cuts), mean, accuracies.min(0))
-        return float(cuts[np.lexsort(keys)[-1]])
+        # Each cell's accuracy is uncertain, as in `expected_minimum`. The mean over some draws of
+        # the lowest is then smooth in the cut, and a small cell's luck does not place it.
+        sizes = self.sizes[:, None]
+        mean = (self._accuracies(scores, cuts) * sizes + 0.5) / (sizes + 1)
+        deviation = np.sqrt(mean * (1 - mean) / (sizes + 2))
+        expected = sum((mean + deviation * draw).min(0) for draw in self.draws)
+        best = cuts[expected == np.max(expected)]
+        return float(best[np.abs(best).argmin()])
 
     def _by_the_rule_itself(self, scores: np.ndarray) -> float:
         name, positive = self.rule.name, 1 if self.rule.positive is None else self.rule.positive
@@ -61,7 +59,7 @@ class ThresholdSearch:
         return float((cut - 0.5) * scale)
 
     def _cuts(self, scores: np.ndarray) -> np.ndarray:
-        """0, and each class's quantiles. Each lies between two rows, so that rounding moves none."""
+        """0, and each class's quantiles. These lie between rows, so that rounding moves none."""
         values, shares = np.unique(scores), np.linspace(0, 1, _CUTS_FOR_A_CLASS)
         own = [np.sort(scores[self.label == k]) for k in (0, 1)]
         chosen = np.concatenate([s[(shares * (len(s) - 1)).astype(int)] for s in own])
