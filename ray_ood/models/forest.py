@@ -26,6 +26,8 @@ class Columns:
     # For each column, the feature that marks its gaps, or -1; and its codes, or 0 for a number.
     gaps: np.ndarray
     codes: np.ndarray
+    # Added to each column. It rounds a date's sine of 1e-16 to that of 0, so no split parts them.
+    shifts: np.ndarray
 
     @classmethod
     def of(cls, data: Description, view: str | None) -> "Columns":
@@ -36,15 +38,15 @@ class Columns:
             number = feature.days if isinstance(feature, Date) else feature
             end = at + feature.width
             if isinstance(number, Number) and number.width:
-                columns.append((at, at + number.width - 1 if number.gaps else -1, 0))
+                columns.append((at, at + number.width - 1 if number.gaps else -1, 0, 0))
                 at += number.width
             elif isinstance(feature, Category):
                 weights[at:end] = np.arange(1, feature.width + 1)
-                columns.append((at, -1, feature.width + 1))
+                columns.append((at, -1, feature.width + 1, 0))
                 at = end
-            columns += [(place, -1, 0) for place in range(at, end)]
+            columns += [(place, -1, 0, 2 * isinstance(feature, Date)) for place in range(at, end)]
             at = end
-        columns += [(place, -1, 0) for place in range(at, width)]
+        columns += [(place, -1, 0, 0) for place in range(at, width)]
         return cls(weights, *np.array(columns).T)
 
     def __len__(self) -> int:
@@ -52,7 +54,8 @@ class Columns:
 
     def read(self, vectors: np.ndarray) -> np.ndarray:
         """float32 [columns, rows], with NaN for a gap."""
-        sums = np.add.reduceat(vectors * self.weights, self.starts, axis=1).astype(np.float32)
+        sums = np.add.reduceat(vectors * self.weights, self.starts, axis=1)
+        sums = (sums + self.shifts).astype(np.float32)
         sums[(self.gaps >= 0) & (vectors[:, self.gaps] > 0)] = np.nan
         return np.ascontiguousarray(sums.T)
 

@@ -1,5 +1,6 @@
 """What to search on a dataset that comes with no experiment. Test rows play no part in it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +13,13 @@ from ray_ood.data.dataset import Dataset
 from ray_ood.data.labels import Labels
 from ray_ood.evaluation.positives import positive_class
 from ray_ood.evaluation.support import MEASURABLE_ROWS, Support
-from ray_ood.training.family import family_of
 
 _FROZEN = {"images": "facebook/dinov2-small", "text": "sentence-transformers/all-MiniLM-L6-v2"}
 _FINE_TUNED = {"images": "facebook/dinov2-small", "text": "distilbert/distilbert-base-uncased"}
 # With fewer training rows, a whole backbone learns them by heart, rare groups first.
 _ROWS_TO_FINE_TUNE = 10_000
 _ROWS_FOR_A_HIDDEN_LAYER = 2_000
+_FEW_ROWS, _MANY_ROWS = 5_000, 50_000
 _RARE = 0.1
 
 
@@ -81,12 +82,24 @@ def on_a_table(rows: int, name: str, classes: int) -> dict[str, Any]:
 
 
 def on_trees(dataset: Dataset, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The family's own ranges. Balanced batches already give the best threshold for a mean."""
-    sections = family_of(ModelSettings(name=TREES)).defaults()
+    """More rows bear larger trees, and more of them, and need fewer trials to choose among."""
+    rows = dataset.rows("train")
+    leaves = min(max(round(math.sqrt(rows) / 10), 6), 48)
+    # Balanced batches already put the threshold where a mean over their groups is highest.
     by_mean = str(overrides.get("search.select")).endswith("mean")
-    tuned = len(dataset.manifest.classes) == 2 and not by_mean
-    sections["model"] = {"name": TREES, **sections["model"], "tune_threshold": tuned}
-    return sections | {"search": {"trials": 8}}
+    return {
+        "model": {
+            "name": TREES,
+            "leaves": {"int": [leaves // 2, 2 * leaves], "default": leaves},
+            "tune_threshold": len(dataset.manifest.classes) == 2 and not by_mean,
+        },
+        "optimizer": {
+            "lr": _span(0.03, 0.2, 0.08) if rows < _FEW_ROWS else _span(0.1, 0.25, 0.15),
+            "weight_decay": _span(0.3, 30 if rows < _FEW_ROWS else 10, 2),
+        },
+        "training": {"steps": 100 if rows < _MANY_ROWS else 150, "evaluations": 5},
+        "search": {"trials": 12 if rows < _FEW_ROWS else 5},
+    }
 
 
 def _fine_tuning() -> dict[str, Any]:
@@ -103,7 +116,7 @@ def _fine_tuning() -> dict[str, Any]:
 
 
 def choose_model(dataset: Dataset, gpus: int, overrides: Mapping[str, Any]) -> Choice:
-    """The model with its ranges, which depend on it. `better_model` may yet put trees in its place."""
+    """The model with its ranges. On a table, `better_model` may yet put trees in its place."""
     name, backbone = (
         value if isinstance(value := overrides.get(key), str) else None
         for key in ("model.name", "embed.backbone")
@@ -196,12 +209,34 @@ def choose_methods(train: Labels, infers: bool) -> Choice:
 
 
 def suited_to_trees(methods: Choice, overrides: Mapping[str, Any]) -> Choice:
-    """The same studies, with what each needs when a step reads all the rows."""
-    studies = {name: dict(study) for name, study in methods.sections["methods"].items()}
-    studies["erm"]["model"] = {"tune_threshold": False}
-    if "rcsv_u" in studies:  # Else the best and the worst row of each class would own every round.
-        studies["rcsv_u"] |= {"quantile": {"uniform": [0.05, 0.5], "default": 0.2}}
-    return Choice({"methods": studies}, methods.reason)
+    """The same studies, with ranges for a hundred steps that each read all the rows."""
+    ranges: dict[str, dict[str, Any]] = {
+        "erm": {"model": {"tune_threshold": False}},
+        "group_dro": {"eta": _span(0.05, 0.5, 0.2), "sampler": "class_balanced"},
+        # With a small rho, each round would overshoot, and the next one would undo it.
+        "rcsv": {
+            "lambda": _span(0.2, 3, 0.7),
+            "rho": _span(0.1, 1, 0.3),
+            "gamma": 0.9,
+            "risk_sampler": "class_balanced",
+        },
+        # Without a quantile, the best and the worst row of each class would own every round.
+        "rcsv_u": {
+            "lambda": _span(0.01, 0.5, 0.1),
+            "quantile": {"uniform": [0.05, 0.5], "default": 0.2},
+            "gamma": 0.9,
+            "risk_sampler": "class_balanced",
+        },
+        # The loss is divided by lambda, and trees have no optimiser that would make up for that.
+        "vrex": {"lambda": _span(0.1, 10, 1)},
+    }
+    if overrides.get("search.select") == "accuracy":
+        ranges["rcsv"] |= {"risk_sampler": "uniform", "class_weights": "train"}
+        ranges["rcsv"] |= {"lambda": _span(0.03, 1, 0.2), "rho": _span(0.02, 0.5, 0.1)}
+        ranges["rcsv"] |= {"search": {"trials": 16}}
+    studies = methods.sections["methods"]
+    suited = {name: study | ranges.get(name, {}) for name, study in studies.items()}
+    return Choice({"methods": suited}, methods.reason)
 
 
 def choose_rule(validation: Labels, infers: bool) -> Choice:

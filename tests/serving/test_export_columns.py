@@ -47,7 +47,7 @@ def feed(session, table):
 @pytest.mark.parametrize(("model", "classes"), [("trees", 2), ("trees", 3), ("mlp", 2)])
 def test_the_graph_gives_predicts_answers_from_raw_columns(tmp_path, model, classes):
     table = make_table(600, 0)
-    table.loc[table["children"] == (0 if classes == 3 else -1), "repaid"] = "Partly"
+    table.loc[table.query(f"children < {classes} - 2").index[::2], "repaid"] = "Partly"
     run, kinds = train(tmp_path, model, table)
     assert kinds == {"number", "date", "category", "words"}
     new = make_table(200, 1)

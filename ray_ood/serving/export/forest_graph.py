@@ -38,7 +38,8 @@ def _read_columns(graph: Graph, columns: Columns, features: str) -> str:
         axis=1,
         reduction="add",
     )
-    rounded = graph("Cast", graph("Cast", sums, to=FLOAT), to=DOUBLE)
+    shifted = graph("Add", sums, columns.shifts.astype(float))
+    rounded = graph("Cast", graph("Cast", shifted, to=FLOAT), to=DOUBLE)
     is_gap = graph("And", graph("Greater", marks, 0.0), columns.gaps >= 0)
     return graph("Where", is_gap, np.nan, rounded)
 
