@@ -7,6 +7,7 @@ import ray_ood
 from ray_ood.data.feed import Feed
 from ray_ood.data.sampling import Plan
 from tests.own_data import make_loans, prepare
+from tests.support import make_text
 
 pytestmark = pytest.mark.slow
 
@@ -47,3 +48,11 @@ def test_ray_data_streams_exactly_the_planned_rows(features, ray_cluster, start)
     expected = [stored[plan.rows(step)[[10, 11, 12, 13, 13]]] for step in range(start, 450)]
     streamed = list(feed.steps(plan, "train", range(start, 450), augment=False))
     np.testing.assert_array_equal(streamed, expected)
+
+
+def test_ray_data_streams_pairs_of_texts(ray_cluster, tmp_path):
+    from ray_ood.backend.stream import read_streamed
+
+    dataset, block = make_text(tmp_path, pairs=True), ("train", np.array([5, 0, 5]), None)
+    (streamed,) = read_streamed(dataset, [block])
+    np.testing.assert_array_equal(streamed, dataset.inputs(*block))

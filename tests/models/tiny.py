@@ -1,6 +1,11 @@
 """Tiny real models with random weights, saved as their libraries save them."""
 
+import numpy as np
 import torch
+
+from ray_ood.data.manifest import Description, Inputs
+from ray_ood.data.writer import Rows, Source, write_dataset
+from ray_ood.io.storage import Folder
 
 LAYERS = {
     "hidden_size": 16,
@@ -58,3 +63,13 @@ def make_decoder(folder):
     reader = tokenizer("$A", "$A $B:1", padding_side="left", model_input_names=names)
     torch.manual_seed(0)
     return save(folder, transformers.GPT2Model(config), reader)
+
+
+def make_pixels(folder, rows=8):
+    """A dataset of random colour images of 16 by 16 pixels."""
+    inputs = Inputs(kind="pixels", views={"pixels": (3, 16, 16)})
+    description = Description(name="noise", inputs=inputs, classes=["no", "yes"])
+    pixels = {"pixels": np.random.default_rng(0).integers(256, size=(rows, 3, 16, 16))}
+    names, label = [str(row) for row in range(rows)], np.arange(rows) % 2
+    chunks = [Rows(split, names, pixels, label) for split in ("train", "validation", "test")]
+    return write_dataset(Source(description, chunks), Folder.at(folder))

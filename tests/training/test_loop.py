@@ -1,11 +1,17 @@
+import threading
+from dataclasses import replace
+
 import pytest
 import torch
 
+from ray_ood.data.pins import Pin
+from ray_ood.errors import StorageError
 from ray_ood.io.storage import Folder
 from ray_ood.methods import METHODS
 from ray_ood.training.checkpoint import Checkpoint
 from ray_ood.training.loop import JobContext
 from ray_ood.training.scoreboard import Pruner
+from tests.models.tiny import make_pixels
 from tests.support import (
     assert_same,
     make_bert,
@@ -58,6 +64,53 @@ def test_fine_tuning_with_dropout_resumes_exactly(optimizer, tmp_path):
         training={"precision": "float32", "steps": 8},
     )
     assert_resumes_exactly(trial, make_text(tmp_path / "text"), tmp_path / "checkpoints")
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(features, tmp_path, monkeypatch):
+    stepped, written, save = threading.Event(), [], Checkpoint.save
+
+    def slow_save(checkpoint, folder):
+        assert stepped.wait(60)
+        written.append(checkpoint.tensors["model.head.biases.0"])
+        save(checkpoint, folder)
+
+    def after_step(progress):
+        if progress.done == 0.25:
+            biases.append(loop.learner.model.head.biases[0].detach().clone())
+        if progress.done == 1:
+            stepped.set()
+
+    monkeypatch.setattr(Checkpoint, "save", slow_save)
+    context = JobContext(report=after_step, report_seconds=0, checkpoints=Folder.at(tmp_path))
+    trial, biases = make_trial("erm", training={"steps": 4, "evaluations": 1}), []
+    loop = make_loop(trial, features, context=context)
+    loop.saved_at -= context.checkpoint_seconds
+    loop.run()
+    assert Checkpoint.load(Folder.at(tmp_path)).step == 1
+    assert_same(written, biases, 0)
+
+
+def test_a_checkpoint_that_cannot_be_written_stops_the_trial(features, tmp_path, monkeypatch):
+    def refuse(checkpoint, folder):
+        raise StorageError("The disk is full.")
+
+    monkeypatch.setattr(Checkpoint, "save", refuse)
+    context = JobContext(checkpoints=Folder.at(tmp_path), checkpoint_seconds=0)
+    with pytest.raises(StorageError, match="full"):
+        make_loop(make_trial("erm", training={"steps": 2}), features, context=context).run()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 2])
+def test_random_batch_norm_learns_unless_its_run_began_without(version, tmp_path):
+    model = {"name": "timm/test_resnet", "pretrained": False, "image_size": 16}
+    dataset = replace(make_pixels(tmp_path), pins={model["name"]: Pin(version=version)})
+    trial = make_trial("erm", model=model, training={"steps": 1, "batch_size": 8})
+    loop, maps = make_loop(trial, dataset), []
+    layer = loop.learner.model.encoder.backbone.network.bn1
+    layer.register_forward_pre_hook(lambda _, inputs: maps.append(inputs[0].detach()))
+    loop.run()
+    assert_same(layer.running_mean, (version > 1) * 0.1 * maps[0].mean((0, 2, 3)))
 
 
 def test_the_penalty_is_in_float32_under_bfloat16(features):
