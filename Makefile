@@ -6,7 +6,7 @@ SPREAD ?= --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 # and with a pool of threads each, they would only take the cores from one another.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest $(SPREAD)
 
-.PHONY: demo test quick lint bench reports install
+.PHONY: demo test quick lowest lint bench reports install
 
 demo: $(INSTALLED)
 	$(BIN)/ray-ood tune demo --out runs/demo
@@ -17,6 +17,14 @@ test: $(INSTALLED)
 # The tests that start no Ray and load no pretrained model.
 quick: $(INSTALLED)
 	$(PYTEST) -m "not slow"
+
+# The tests with each dependency at its lower bound, in an environment of their own.
+# make lowest TESTS="tests/training tests/models"
+lowest:
+	$(PYTHON) -m venv .lowest
+	$(PYTHON) tests/lowest.py > .lowest/bounds.txt
+	.lowest/bin/pip install --editable '.[dev]' --requirement .lowest/bounds.txt
+	$(subst $(BIN),.lowest/bin,$(PYTEST)) $(TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

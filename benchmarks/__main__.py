@@ -33,6 +33,7 @@ BENCHMARKS = {
     "trials": trials.throughput,
     "scale": trials.scale,
     "fine-tuning": fine_tuning.measure,
+    "ddp": fine_tuning.data_parallel,
     "embed": embedding.measure,
     "search": search.measure,
     "winners": winners.measure,

@@ -41,7 +41,7 @@ MEANINGS = {
     "model.width": "The hidden units of an `mlp`. A `cnn` has four 3x3 convolutions, with 1 to 4 "
     "times this many channels. The RCSV paper's CNN has a width of 200.",
     "model.depth": "The hidden layers of an `mlp`.",
-    "model.pretrained": "`false` starts a backbone from random weights.",
+    "model.pretrained": "`false` starts a backbone from random weights, and trains its batch norm.",
     "model.image_size": "Resize a backbone's images to this side. If unset, to the backbone's own.",
     "model.max_tokens": "Cut texts at this many tokens, and count the texts that were cut. If "
     "unset, the [whole text](backbones.md#long-texts) is read.",
@@ -68,7 +68,8 @@ MEANINGS = {
     "training.evaluations": "How many times a trial is scored on validation. Its best score "
     "counts.",
     "training.precision": "`float32`, `float64` or `bfloat16`. `auto` means bfloat16 for a "
-    "backbone on hardware that supports it, and float32 otherwise. Losses use at least float32.",
+    "backbone on hardware that supports it, float16 on a T4 or V100, and float32 otherwise. "
+    "Losses use at least float32.",
     "training.augment": "Crop image files at random, and mirror half of them.",
     "training.cache_gb": "How many GB of decoded inputs each process keeps. See "
     "[data larger than memory](continuing.md#data-larger-than-memory).",
