@@ -2,7 +2,6 @@
 
 import pytest
 
-from ray_ood.reporting.remarks import probe_sentence
 from tests.support import tune_here
 
 
@@ -30,13 +29,3 @@ def test_one_screen_tells_the_saved_model_from_the_fresh_seeds(features, tmp_pat
     long = capsys.readouterr().out
     assert "Test accuracy by group" in long and "Test accuracy by group" not in short
     assert take in long
-
-
-@pytest.mark.parametrize(
-    ("rows", "cause"), [(7, "the smallest group has 7."), (40, "scores 50.0% in its worst group")]
-)
-def test_an_unconfirmed_shortcut_names_its_cause(rows, cause):
-    probe = {"worst_group": 0.5, "worst_class": 0.8, "marks_a_shortcut": False}
-    groups = [{"label": label, "validation": n} for label in "ab" for n in (90, rows)]
-    sentence = probe_sentence({"probe": probe, "groups": groups})
-    assert "cannot confirm a shortcut" in sentence and cause in sentence

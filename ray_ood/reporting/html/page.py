@@ -16,6 +16,7 @@ from ray_ood.data.manifest import MANIFEST
 from ray_ood.errors import UserError
 from ray_ood.evaluation.fairness import GAP_NAMES
 from ray_ood.io.storage import Folder, Location
+from ray_ood.reporting.advice import advice, probe_sentence
 from ray_ood.reporting.answers import Answer, answers
 from ray_ood.reporting.edges import edge_warnings, widening_command
 from ray_ood.reporting.effects import FEWEST_TRIALS
@@ -23,7 +24,7 @@ from ray_ood.reporting.html import charts, diagnosis, searches
 from ray_ood.reporting.html.paths import Shortener, short_command, without_paths
 from ray_ood.reporting.html.settings import SHADES, study_settings
 from ray_ood.reporting.html.sheets import further_splits
-from ray_ood.reporting.remarks import cautions, largest_groups, probe_sentence, remarks, unseen_gain
+from ray_ood.reporting.remarks import cautions, largest_groups, remarks, unseen_gain
 from ray_ood.reporting.report_data import LEVELS, ReportData, Standings, Winner, run_names
 from ray_ood.reporting.terminal.metrics import fairness_remarks
 from ray_ood.reporting.terminal.tables import MOST_GROUPS, percent
@@ -173,6 +174,7 @@ def _answer(answer: Answer) -> dict[str, Any]:
     }
     return {
         "answer": answer,
+        "advice": advice(report_data.results),
         "unseen_gain": unseen_gain(report_data.results),
         "cautions": cautions(best.name, best.entry) if best else [],
         "fairness": fairness_remarks(best.name, report_data.results["methods"]) if best else [],

@@ -9,7 +9,8 @@ from ray_ood.errors import some_of
 from ray_ood.groups.inference import GroupsInferred
 from ray_ood.io.console import LOG_INTERVAL_S, err
 from ray_ood.io.events import Event, note
-from ray_ood.reporting.remarks import largest_groups, probe_sentence
+from ray_ood.reporting.advice import probe_sentence
+from ray_ood.reporting.remarks import largest_groups
 from ray_ood.reporting.terminal.tables import headline, new_table, say, show, status_table
 from ray_ood.runs.leaderboard import shown_score
 from ray_ood.runs.status import Status

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ray_ood.data.dataset import Dataset
+from ray_ood.reporting.advice import advice
 from ray_ood.reporting.answers import Answer
 from ray_ood.reporting.edges import edge_advice
 from ray_ood.reporting.effects import Effect
@@ -51,7 +52,7 @@ def print_results(report_data: ReportData, dataset: Dataset, verbose: bool) -> N
         _print_details(results, dataset)
     if best:
         _print_recommendation(best, best.name)
-        for remark in fairness_remarks(best.name, results["methods"]):
+        for remark in advice(results) + fairness_remarks(best.name, results["methods"]):
             say(remark)
         _print_comparison(best)
         _print_effects(report_data.effects.get(best.name, []))
@@ -149,7 +150,7 @@ def _print_comparison(best: Winner) -> None:
         return
     basis = _basis({winner.name: winner.entry for winner in winners})
     show(f"Each study's best settings, trained again (%, {basis})", table)
-    if len(winners) > 1:
+    if len(winners) > 1 and not advice(best.report_data.results):
         say("The study with the best validation score is the one to take.")
 
 
