@@ -10,7 +10,7 @@ import numpy as np
 from ray_ood.data.dataset import Dataset
 from ray_ood.groups import simple_views
 from ray_ood.groups.finders import FINDERS, Finding, View, guessed_classes
-from ray_ood.groups.shortcuts import SPLITS, STRONG, Sample, probe, spread_over_classes, strength
+from ray_ood.groups.shortcuts import MOST_COSINE, SPLITS, STRONG, Sample, probe, spread_over_classes, strength
 from ray_ood.training.study import InferenceSettings
 
 # A vision transformer's mean patch sees the background better than the object.
@@ -79,7 +79,11 @@ class Inference:
         shares = sample.held_out_head(vectors, sample.label, decay, among=sample.in_train)
         if kind != "weak_view":
             shares = self._pointed_to(sample.take(finding.attribute), shares)
-        return Candidate(view.name, probe(sample, self._vectors, shares.argmax(1)), lambda: finding)
+        # A table's columns overlap less than a backbone's features do, honest ones too.
+        is_table = self.source.manifest.inputs.kind == "features" and not view.is_embedded
+        most = MOST_COSINE / 2 if is_table else MOST_COSINE
+        tested = probe(sample, self._vectors, shares.argmax(1), most_cosine=most)
+        return Candidate(view.name, tested, lambda: finding)
 
     def _pointed_to(self, attribute: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """For groups that are numbered within each class. The largest goes with the cue.

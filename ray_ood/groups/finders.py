@@ -31,7 +31,8 @@ class View:
         rows = self._raw("train", self.sample)
         self.mean, deviation = rows.mean(0), rows.std(0)
         # A pixel or a table's category may be nearly constant, and must not be blown up.
-        if "backbone" not in dataset.manifest.origin:
+        self.is_embedded = "backbone" in dataset.manifest.origin
+        if not self.is_embedded:
             deviation[:] = np.sqrt(np.square(deviation).mean())
         self.scale = np.where(deviation > 1e-6 * np.abs(self.mean), deviation, 1)
         self.vectors = (rows - self.mean) / self.scale

@@ -27,7 +27,7 @@ _DECAY = 0.3
 STRONG = 0.6
 FEWEST_AGAINST = 20
 # The limits of a separate cue's two measures, which are ideally 0 and 0.5.
-_MOST_COSINE, _MOST_COSINE_IF_IT_FADES = 0.2, 0.6
+MOST_COSINE, _MOST_COSINE_IF_IT_FADES = 0.3, 0.6
 _RANK_TOLERANCE = 0.1
 
 
@@ -160,7 +160,12 @@ def _fades(sample: Sample, guess: np.ndarray) -> bool:
 
 
 def probe(
-    sample: Sample, vectors: np.ndarray, guess: np.ndarray, rest: Any = None, named: bool = False
+    sample: Sample,
+    vectors: np.ndarray,
+    guess: np.ndarray,
+    rest: Any = None,
+    named: bool = False,
+    most_cosine: float = MOST_COSINE,
 ) -> dict[str, Any]:
     """Test the cue that points to the class `guess` in each row, without having seen its label.
 
@@ -188,7 +193,7 @@ def probe(
     is_told = is_known = told.mean() - _noise(told) > 0.5
     if rest is None:
         found["cosine"] = cosine(vectors, label, guess, sample.classes)
-        separate = found["cosine"] <= _MOST_COSINE
+        separate = found["cosine"] <= most_cosine
         refuted = not separate and against.sum() >= FEWEST_AGAINST
     else:
         shares = sample.held_out_head(rest, label, _DECAY / 10)
