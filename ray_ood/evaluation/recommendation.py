@@ -32,7 +32,7 @@ class Recommendation:
     other: str | None = None
     # The studies that validation cannot tell from `study`.
     tied: list[str] = field(default_factory=list)
-    # How much lower its validation accuracy is than ERM's.
+    # How much lower its validation accuracy is than that of `other`, or else ERM's.
     accuracy_cost: float | None = None
 
 
@@ -123,10 +123,10 @@ def _given_groups(studies: Studies) -> Studies:
     return {name: study for name, study in studies.items() if study["config"].get("groups")}
 
 
-def _cost(studies: Studies, name: str | None, erm: str | None) -> float | None:
-    if name is None or erm is None or name == erm:
+def _cost(studies: Studies, name: str | None, other: str | None) -> float | None:
+    if name is None or other is None or name == other:
         return None
-    return float(studies[erm]["validation"]["accuracy"] - studies[name]["validation"]["accuracy"])
+    return float(studies[other]["validation"]["accuracy"] - studies[name]["validation"]["accuracy"])
 
 
 def _close(studies: Studies, names: Sequence[str], groups: Mapping[str, Any]) -> Studies:
@@ -141,10 +141,12 @@ def _against_shortcut(studies: Studies, groups: Mapping[str, Any]) -> Recommenda
     robust = _close(studies, list(_given_groups(studies)), groups)
     others = [name for name, s in studies.items() if s["method"] not in ("erm", "logistic")]
     best = _simplest_leader(robust or _close(studies, others, groups) or studies, groups)
-    erm = _of_method(studies, "erm")
+    # ERM was selected by the groups too, so another study may do better where the shortcut holds.
+    plain = [name for name, study in studies.items() if not study["config"].get("groups")]
+    other = max(plain, key=lambda name: studies[name]["validation"]["accuracy"], default=None)
+    cost = _cost(studies, best.study, other)
     reason: Reason = "shortcut" if groups["probe"]["answer"] == "yes" else "uncertain"
-    other = None if erm == best.study else erm
-    return Recommendation(best.study, reason, other, best.tied, _cost(studies, best.study, erm))
+    return Recommendation(best.study, reason, None if cost is None else other, best.tied, cost)
 
 
 def _without_shortcut(studies: Studies, groups: Mapping[str, Any]) -> Recommendation:

@@ -118,7 +118,7 @@ def _find(
         "column": best.column,
         "names": list(finding.names),
         "digest": hashlib.sha256(codes.astype(np.int64).tobytes()).hexdigest()[:16],
-        "probe": best.probe | {"worst_class": 0.0, "worst_group": 0.0},
+        "probe": best.probe,
         "views": {candidate.view: candidate.probe["answer"] for candidate in tested},
         "groups": _described(dataset, finding, tables["train"]["name"]),
     }

@@ -71,7 +71,9 @@ def _reasons(name: str, chosen: Mapping[str, Any], studies: Mapping[str, Any]) -
         case "shortcut":
             return [f"The data has a shortcut, and {name} does best on the rows against it."]
         case "uncertain" if other:
-            robust, plain = (name, other) if studies[other]["method"] == "erm" else (other, name)
+            robust, plain = (
+                (other, name) if studies[other]["config"].get("groups") else (name, other)
+            )
             return [
                 "Too few rows contradict the suspected shortcut to confirm it, so there are two "
                 f"models to choose from. {robust} is trained to resist it: take that if it may "
