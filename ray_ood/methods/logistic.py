@@ -26,7 +26,7 @@ class Logistic(Refitting):
         from sklearn.linear_model import LogisticRegression
 
         labels, head = self.task.labels, runner.model.head
-        vectors = self.last_inputs(runner, "train").double().cpu().numpy()
+        vectors = self.last_inputs(runner, "train").cpu().double().numpy()
         if not np.isfinite(vectors).all():  # The first stage diverged, which scoring will report.
             return
         fit = LogisticRegression(C=self.config.c, max_iter=1000)
@@ -36,5 +36,6 @@ class Logistic(Refitting):
         fitted = np.zeros((len(labels.classes), vectors.shape[1] + 1))
         fitted[labels.class_counts() == 0, -1] = -1e4
         fitted[fit.classes_[-len(fit.coef_) :]] = np.column_stack([fit.coef_, fit.intercept_])
-        head.weights[-1].copy_(torch.from_numpy(fitted[:, :-1]))
-        head.biases[-1].copy_(torch.from_numpy(fitted[:, -1]))
+        layer = torch.from_numpy(fitted).to(head.biases[-1].dtype)
+        head.weights[-1].copy_(layer[:, :-1])
+        head.biases[-1].copy_(layer[:, -1])
