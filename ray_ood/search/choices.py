@@ -231,9 +231,15 @@ def suited_to_trees(methods: Choice, overrides: Mapping[str, Any]) -> Choice:
         "vrex": {"lambda": _span(0.1, 10, 1)},
     }
     if overrides.get("search.select") == "accuracy":
-        ranges["rcsv"] |= {"risk_sampler": "uniform", "class_weights": "train"}
-        ranges["rcsv"] |= {"lambda": _span(0.03, 1, 0.2), "rho": _span(0.02, 0.5, 0.1)}
-        ranges["rcsv"] |= {"search": {"trials": 16}}
+        # RCSV's penalty is equalised odds as a loss, so it gets the larger search.
+        ranges["rcsv"] |= {
+            "lambda": _span(0.3, 3, 1),
+            "rho": 0.5,
+            "risk_sampler": "uniform",
+            "class_weights": {"choice": ["train", "uniform"]},
+            "training": {"steps": 200, "evaluations": 10},
+            "search": {"trials": 16},
+        }
     studies = methods.sections["methods"]
     suited = {name: study | ranges.get(name, {}) for name, study in studies.items()}
     return Choice({"methods": suited}, methods.reason)
