@@ -20,6 +20,7 @@ _FINE_TUNED = {"images": "facebook/dinov2-small", "text": "distilbert/distilbert
 _ROWS_TO_FINE_TUNE = 10_000
 _ROWS_FOR_A_HIDDEN_LAYER = 2_000
 _FEW_ROWS, _MANY_ROWS = 5_000, 50_000
+_ROWS_FOR_LOGISTIC = 50_000
 _RARE = 0.1
 
 
@@ -245,6 +246,21 @@ def suited_to_trees(methods: Choice, overrides: Mapping[str, Any]) -> Choice:
     return Choice({"methods": suited}, methods.reason)
 
 
+def with_logistic(methods: Choice, model: Choice, dataset: Dataset) -> Choice:
+    """Add the head that is taken where validation is too easy to choose among the others."""
+    frozen = "embed" in model.sections or "backbone" in dataset.manifest.origin
+    linear = frozen and model.sections["model"]["name"] == "linear"
+    if not linear or dataset.rows("train") > _ROWS_FOR_LOGISTIC:
+        return methods
+    study = {
+        "model": {"standardize": False},
+        "optimizer": {"lr": 1e-3, "weight_decay": 0},
+        "search": {"trials": 1},
+    }
+    reason = f"{methods.reason}. logistic is added, in case validation is too easy to choose by"
+    return Choice({"methods": methods.sections["methods"] | {"logistic": study}}, reason)
+
+
 def choose_rule(validation: Labels, infers: bool) -> Choice:
     """`infers` says whether any study is given inferred groups."""
     sections: dict[str, Any] = {}
@@ -261,9 +277,9 @@ def choose_rule(validation: Labels, infers: bool) -> Choice:
         few = [f"too few known {needs} values" for needs in kinds if support[needs].known.any()]
         lack = " and ".join(few) or "no attributes"
         rule, reason = _worst_or_mean(validation.class_counts(), "class", lack)
-        if infers and rule == "worst_class":
+        if infers:
+            reason += f". If the inferred groups show no shortcut, {rule} is used instead"
             rule, sections = "inferred_groups", {"inference": {"fallback": rule}}
-            reason += ". If the inferred groups show no shortcut, worst_class is used instead"
     if _rare(validation):
         positive = positive_class(validation.classes, validation.class_counts(), None) or 0
         share = validation.class_counts()[positive] / len(validation)

@@ -25,6 +25,7 @@ from ray_ood.search.choices import (
     choose_rule,
     is_table,
     suited_to_trees,
+    with_logistic,
 )
 from ray_ood.search.families import better_model, with_fallbacks
 
@@ -83,6 +84,8 @@ class Plan:
         if model.sections["model"]["name"] == TREES:
             methods = suited_to_trees(methods, overrides)
         infers = any("groups" in study for study in methods.sections["methods"].values())
+        if infers:
+            methods = with_logistic(methods, model, dataset)
         choices = {
             "Model": model,
             "Methods": methods,
