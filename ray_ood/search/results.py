@@ -1,5 +1,6 @@
 """Writes what a run leaves for its reader: `results.json`, `trials.parquet` and `study.db`."""
 
+import contextlib
 import itertools
 import json
 from collections.abc import Mapping, Sequence
@@ -14,9 +15,10 @@ from ray_ood.data.labels import FORMAT as GROUPS_FORMAT
 from ray_ood.data.labels import SUMMARY
 from ray_ood.data.pins import without_paths
 from ray_ood.evaluation.anonymity import without_row_names
-from ray_ood.evaluation.recommendation import recommend
+from ray_ood.evaluation.recommendation import recommendation
 from ray_ood.evaluation.selection import RULES
 from ray_ood.evaluation.shift import fall_on_test
+from ray_ood.io.checksums import DamagedFile
 from ray_ood.runs import RESULTS, RESULTS_FORMAT, STUDY_DB, TRIALS
 from ray_ood.runs.about import About
 from ray_ood.runs.abridging import abridged
@@ -58,14 +60,23 @@ def gather_results(run: Run, studies: Studies) -> dict[str, Any]:
         kind: without_row_names(folder.read_json(SUMMARY, GROUPS_FORMAT))
         for kind, folder in found.items()
     }
+    judge = run.stored().get("identity", {}).get("inference.select_by")
+    chosen = recommendation(entries, groups.get(judge), _earlier_results(run))
     results = {
         "data": about.data,
-        "recommended": recommend(entries),
+        "recommended": chosen["study"],
+        "recommendation": chosen,
         "methods": entries,
         **({"inferred": groups} if groups else {}),
         "versions": about.versions,
     }
     return without_paths(results)[0]
+
+
+def _earlier_results(run: Run) -> dict[str, Any]:
+    with contextlib.suppress(DamagedFile):
+        return run.folder.read_json(RESULTS, RESULTS_FORMAT) if run.folder.has(RESULTS) else {}
+    return {}
 
 
 def _entry(run: Run, study: Study, records: list[Record], about: About) -> dict[str, Any]:
