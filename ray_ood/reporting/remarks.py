@@ -6,6 +6,7 @@ from typing import Any
 
 from ray_ood.data.labels import FEWEST_JUDGED
 from ray_ood.evaluation.shift import fall_on_test
+from ray_ood.errors import some_of
 from ray_ood.reporting.terminal.tables import MOST_GROUPS, percent
 
 _MOST_CAUSES = 10
@@ -62,9 +63,9 @@ def unseen_gain(results: Mapping[str, Any]) -> str | None:
         or best["test"]["worst_group"] is not None
     ):
         return None
-    scores = ", ".join(
+    scores = some_of(
         f"{name} {percent(entry['validation']['inferred_groups'])}%"
-        for name, entry in results["methods"].items()
+        for name, entry in sorted(results["methods"].items(), key=lambda pair: pair[1] is not best)
         if entry is best or (entry["test"] and entry["method"] == "erm")
     )
     return (
