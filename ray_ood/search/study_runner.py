@@ -14,6 +14,7 @@ from ray_ood.runs.records import FAILURE, RECORDS, Record, read_records
 from ray_ood.runs.run import Run
 from ray_ood.runs.status import Phase
 from ray_ood.runs.trial_log import Entry, TrialLog
+from ray_ood.search.ablation import ablation_jobs
 from ray_ood.search.decision import rule_of
 from ray_ood.search.final_seeds import FinalSeeds
 from ray_ood.search.finalists import Finalists
@@ -223,6 +224,8 @@ class StudyRunner:
         if not final_seeds.scored:
             self.waiting.extend(final_seeds.seed_jobs(self._job))
             self.waiting.extend(final_seeds.partner_jobs(self._job, self._limit))
+        best, seeds, jobs = final_seeds.best, self.search.ablation_seeds, self.trial_log.folder
+        self.waiting.extend(ablation_jobs(self.study, best, seeds, jobs, self._job, self._limit))
 
     def _next_wave(self) -> list[Job]:
         points = self.proposer.next(self.wave)
