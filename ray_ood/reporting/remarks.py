@@ -1,12 +1,11 @@
 """What must be said beside a run's metrics, on the terminal and on the page."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from ray_ood.data.labels import FEWEST_JUDGED
-from ray_ood.evaluation.shift import fall_on_test
 from ray_ood.errors import some_of
+from ray_ood.evaluation.shift import fall_on_test
 from ray_ood.reporting.terminal.tables import MOST_GROUPS, percent
 
 _MOST_CAUSES = 10
@@ -71,30 +70,6 @@ def unseen_gain(results: Mapping[str, Any]) -> str | None:
     return (
         "The test rows have no attribute, so the test scores cannot show a gain on rare groups. "
         f"On validation, the accuracy in the worst inferred group is: {scores}."
-    )
-
-
-def probe_sentence(summary: Mapping[str, Any]) -> str:
-    """Whether inferred groups reflect a shortcut, and the evidence."""
-    probe, groups = summary["probe"], summary["groups"]
-    scores = (
-        f"On validation, a linear model trained with balanced groups scores "
-        f"{percent(probe['worst_group'])}% in its worst group, and one trained with balanced "
-        f"classes scores {percent(probe['worst_class'])}% in its worst class."
-    )
-    if probe["marks_a_shortcut"]:
-        return f"These groups look like a real shortcut: a model can do well in all. {scores}"
-    large = Counter(group["label"] for group in groups if group["validation"] >= FEWEST_JUDGED)
-    if max(large.values(), default=0) < 2:
-        rows = min(group["validation"] for group in groups)
-        return (
-            f"Warning: we cannot confirm a shortcut: no class has two groups with {FEWEST_JUDGED} "
-            f"or more validation rows, and the smallest group has {rows:,}."
-        )
-    return (
-        f"Warning: we cannot confirm a shortcut: these groups may only be hard rows. {scores} "
-        "A shortcut needs: worst group - chance >= (worst class - chance) / 2, with the worst "
-        "group above chance."
     )
 
 
