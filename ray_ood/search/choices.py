@@ -13,6 +13,7 @@ from ray_ood.data.dataset import Dataset
 from ray_ood.data.labels import Labels
 from ray_ood.evaluation.positives import positive_class
 from ray_ood.evaluation.support import MEASURABLE_ROWS, Support
+from ray_ood.training.family import family_of
 
 _FROZEN = {"images": "facebook/dinov2-small", "text": "sentence-transformers/all-MiniLM-L6-v2"}
 _FINE_TUNED = {"images": "facebook/dinov2-small", "text": "distilbert/distilbert-base-uncased"}
@@ -210,26 +211,15 @@ def choose_methods(train: Labels, infers: bool) -> Choice:
 
 
 def suited_to_trees(methods: Choice, overrides: Mapping[str, Any]) -> Choice:
-    """The same studies, with ranges for a hundred steps that each read all the rows."""
+    """The same studies, with the trees' ranges. ERM stays a plain model.
+
+    On group-balanced batches alone, trees would spend their splits on a small group's few rows.
+    """
     ranges: dict[str, dict[str, Any]] = {
         "erm": {"model": {"tune_threshold": False}},
-        "group_dro": {"eta": _span(0.05, 0.5, 0.2), "sampler": "class_balanced"},
-        # With a small rho, each round would overshoot, and the next one would undo it.
-        "rcsv": {
-            "lambda": _span(0.2, 3, 0.7),
-            "rho": _span(0.1, 1, 0.3),
-            "gamma": 0.9,
-            "risk_sampler": "class_balanced",
-        },
-        # Without a quantile, the best and the worst row of each class would own every round.
-        "rcsv_u": {
-            "lambda": _span(0.01, 0.5, 0.1),
-            "quantile": {"uniform": [0.05, 0.5], "default": 0.2},
-            "gamma": 0.9,
-            "risk_sampler": "class_balanced",
-        },
-        # The loss is divided by lambda, and trees have no optimiser that would make up for that.
-        "vrex": {"lambda": _span(0.1, 10, 1)},
+        "group_dro": {"sampler": "class_balanced"},
+        "rcsv": {"risk_sampler": "class_balanced"},
+        "rcsv_u": {"risk_sampler": "class_balanced"},
     }
     if overrides.get("search.select") == "accuracy":
         # RCSV's penalty is equalised odds as a loss, so it gets the larger search.
@@ -241,8 +231,11 @@ def suited_to_trees(methods: Choice, overrides: Mapping[str, Any]) -> Choice:
             "training": {"steps": 200, "evaluations": 10},
             "search": {"trials": 16},
         }
-    studies = methods.sections["methods"]
-    suited = {name: study | ranges.get(name, {}) for name, study in studies.items()}
+    family = family_of(ModelSettings(name=TREES))
+    suited = {
+        name: study | family.method_defaults(name) | ranges.get(name, {})
+        for name, study in methods.sections["methods"].items()
+    }
     return Choice({"methods": suited}, methods.reason)
 
 

@@ -23,10 +23,11 @@ from ray_ood.methods.base import Inferred
 from ray_ood.models.classifier import Classifier, build_classifier, check_own_model, feature_views
 from ray_ood.models.saving import load_model, save_model
 from ray_ood.training.boosting.family import OWN_KEYS, TreesFamily
-from ray_ood.training.forward import SplitForward, resolve_precision
+from ray_ood.training.forward import DistContext, SplitForward, resolve_precision
 from ray_ood.training.learner import FINDER, under
 from ray_ood.training.loop import JobContext, Loop
 from ray_ood.training.scoreboard import Pruner, Scoreboard
+from ray_ood.training.timing import JobCost, loop_cost
 from ray_ood.training.trial import TrialConfig
 
 Weights = Mapping[str, Tensor]
@@ -60,6 +61,9 @@ class ModelFamily(Protocol):
     def defaults(self) -> dict[str, dict[str, Any]]:
         """By section, the values and ranges that it takes where an experiment gives none."""
 
+    def method_defaults(self, method: str) -> dict[str, Any]:
+        """Those that it takes for a built-in method's settings, in place of the method's own."""
+
     def unread(self, model: ModelSettings) -> set[str]:
         """The dotted keys of `model`, `optimizer` and `training` that only other families read."""
 
@@ -79,6 +83,16 @@ class ModelFamily(Protocol):
 
     def pack_limit(self, trial: TrialConfig, dataset: Dataset) -> int:
         """The most trials like this one that are worth training together."""
+
+    def cost(
+        self,
+        trial: TrialConfig,
+        members: int,
+        timed: Dataset,
+        real: Dataset,
+        distributed: DistContext,
+    ) -> JobCost:
+        """Of a job with `members` such trials on `real`, from a few steps on `timed`."""
 
     def fit(
         self,
@@ -131,6 +145,9 @@ class TorchFamily:
     """Heads, the small CNN, backbones and users' own modules, which the one loop trains."""
 
     def defaults(self) -> dict[str, dict[str, Any]]:
+        return {}
+
+    def method_defaults(self, method: str) -> dict[str, Any]:
         return {}
 
     def unread(self, model: ModelSettings) -> set[str]:
@@ -187,6 +204,16 @@ class TorchFamily:
         numbers = units * (width + 2 * trial.training.rows_per_batch(dataset.rows("train")))
         logits = classes * dataset.rows("validation")
         return max(1, min(_MOST_MEMBERS, _MOST_NUMBERS // numbers, _MOST_LOGITS // logits))
+
+    def cost(
+        self,
+        trial: TrialConfig,
+        members: int,
+        timed: Dataset,
+        real: Dataset,
+        distributed: DistContext,
+    ) -> JobCost:
+        return loop_cost(trial, members, timed, real, distributed)
 
     def fit(
         self,

@@ -1,7 +1,9 @@
 """Boosted trees as a `ModelFamily`."""
 
+import copy
+import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,17 +15,19 @@ from ray_ood.data.dataset import Dataset
 from ray_ood.data.labels import Labels
 from ray_ood.data.manifest import Inputs
 from ray_ood.errors import UserError, unknown
-from ray_ood.evaluation.selection import Rule
+from ray_ood.evaluation.selection import RULES, Rule
 from ray_ood.io.storage import Folder
 from ray_ood.models.classifier import check_own_model
 from ray_ood.models.forest import Columns, Forest, Trees
 from ray_ood.models.saving import load_weights, save_forest
 from ray_ood.training.boosting.growing import lightgbm_fault
-from ray_ood.training.boosting.loop import LEAVES, ROUNDS, Boosting
+from ray_ood.training.boosting.loop import LEAVES, ROUNDS, Boosting, rounds_of
 from ray_ood.training.boosting.objective import NeedsNetwork, Objective, TreeRunner, build_method
 from ray_ood.training.boosting.table import blocks
+from ray_ood.training.forward import DistContext
 from ray_ood.training.loop import JobContext
 from ray_ood.training.scoreboard import Pruner, Scoreboard
+from ray_ood.training.timing import JobCost
 from ray_ood.training.trial import SECTIONS, TrialConfig
 
 OWN_KEYS = {"model.leaves", "model.leaf_rows", "model.column_share", "model.tune_threshold"}
@@ -33,6 +37,28 @@ _READ = OWN_KEYS | {
     *(f"training.{key}" for key in ("steps", "epochs", "seed", "evaluations", "cache_gb")),
 }
 _TRIED_ROWS, _TRIED_WIDTH, _TRIED_ROUNDS = 32, 4, 2
+_TIMED_ROUNDS = 10
+# The loss is divided by lambda, and trees have no optimiser that would make up for that.
+_INVARIANCE = {"lambda": {"loguniform": [0.1, 10], "default": 1.0}}
+# For a hundred steps that each read all the rows, where the methods' own suit thousands of batches.
+_METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
+    "group_dro": {"eta": {"loguniform": [0.05, 0.5], "default": 0.2}},
+    # With a small rho, each round would overshoot, and the next one would undo it.
+    "rcsv": {
+        "lambda": {"loguniform": [0.2, 3], "default": 0.7},
+        "rho": {"loguniform": [0.1, 1], "default": 0.3},
+        "gamma": 0.9,
+    },
+    # Without a quantile, the best and the worst row of each class would own every round.
+    "rcsv_u": {
+        "lambda": {"loguniform": [0.01, 0.5], "default": 0.1},
+        "quantile": {"uniform": [0.05, 0.5], "default": 0.2},
+        "gamma": 0.9,
+    },
+    "irm": _INVARIANCE,
+    "vrex": _INVARIANCE,
+}
+_METHOD_DEFAULTS["xrm"] = _METHOD_DEFAULTS["group_dro"]
 
 
 @dataclass(frozen=True)
@@ -63,6 +89,9 @@ class TreesFamily:
             },
             "training": {"steps": ROUNDS, "evaluations": 10},
         }
+
+    def method_defaults(self, method: str) -> dict[str, Any]:
+        return copy.deepcopy(_METHOD_DEFAULTS.get(method, {}))
 
     def unread(self, model: ModelSettings) -> set[str]:
         return {f"{s}.{key}" for s, kind in SECTIONS.items() for key in kind.names()} - _READ
@@ -100,6 +129,25 @@ class TreesFamily:
 
     def pack_limit(self, trial: TrialConfig, dataset: Dataset) -> int:
         return 1
+
+    def cost(
+        self,
+        trial: TrialConfig,
+        members: int,
+        timed: Dataset,
+        real: Dataset,
+        distributed: DistContext,
+    ) -> JobCost:
+        """A short trial is timed the second time, when the rows are binned already."""
+        rounds, seconds = rounds_of(trial), []
+        short = {"steps": min(rounds, _TIMED_ROUNDS), "epochs": None, "evaluations": 1}
+        trial = replace(trial, training=trial.training.model_copy(update=short))
+        for _ in range(2):
+            began = time.perf_counter()
+            outcome = Boosting(trial, timed, RULES["accuracy"]).run().outcomes[0]
+            seconds.append(time.perf_counter() - began)
+        longer, larger = rounds / rounds_of(trial), real.rows("train") / timed.rows("train")
+        return JobCost(round(outcome.steps * longer), seconds[-1] * longer * larger, 0.0)
 
     def fit(
         self,
