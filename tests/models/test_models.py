@@ -41,7 +41,7 @@ def assert_trains_and_reloads(model, dataset, folder):
     assert (
         any(name.startswith("encoder") for name in moved) == loop.learner.method.task.encoder_learns
     )
-    assert any("running_" in name for name in moved) == ("resnet" in model["name"])
+    assert any("running_" in name for name in moved) == model["name"].endswith(("resnet", "resnet18"))
 
     save_model(Folder.at(folder), loop.learner.model, after, trial.model, dataset.manifest)
     inputs = to_device(dataset.inputs("test", np.arange(3)), CPU)
@@ -68,6 +68,12 @@ def test_a_saved_transformer_needs_nothing_outside_its_folder(make, images, tmp_
     (tmp_path / "source").rename(tmp_path / "gone")
     saved = load_model(Folder.at(tmp_path / "saved"))
     assert saved.classifier(to_device(dataset.inputs("test", np.arange(3)), CPU)).shape == (3, 2)
+
+
+@pytest.mark.slow
+def test_a_transformer_can_start_from_random_weights(tmp_path):
+    model = {"name": make_bert(tmp_path / "source"), "pretrained": False}
+    assert_trains_and_reloads(model, make_text(tmp_path / "text"), tmp_path / "saved")
 
 
 def test_features_are_standardised_on_training_rows(features):

@@ -55,7 +55,7 @@ def load(name: str, pretrained: bool, pin: Pin, companion: Any) -> tuple[Any, An
 def _refuse_kernels(config: dict[str, Any]) -> None:
     """transformers would download and run a kernel that a configuration names."""
     for key, value in config.items():
-        if key.endswith("_implementation") and "/" in str(value):
+        if str(key).endswith("_implementation") and "/" in str(value):
             raise UserError(
                 f"The model's {key} is {value}, which would download and run code. Remove it."
             )
