@@ -94,11 +94,11 @@ def thresholds_by_attribute(
 ) -> dict[int, float]:
     """A threshold for each attribute that has enough rows of both classes to fit one."""
     assert labels.attribute is not None
-    enough = (labels.group_counts() >= FEWEST_JUDGED).all(0)
+    fewest = labels.group_counts().min(0)
     parts = {
         code: (probability[rows], labels.take(rows))
         for code, rows in rows_by_code(labels.attribute).items()
-        if enough[code]
+        if fewest[code] >= FEWEST_JUDGED
     }
     if not limit or len(parts) < 2:
         return {code: best_threshold(*part, positive, metric) for code, part in parts.items()}

@@ -27,7 +27,9 @@ class Decision(BaseModel):
     positive: int | None = None
     threshold: float | None = None
     # Rows of any other attribute, or of none, take `threshold`.
-    per_attribute: AttributeThresholds | None = Field(None, exclude_if=lambda own: own is None)
+    per_attribute: AttributeThresholds | None = Field(
+        default=None, exclude_if=lambda own: own is None
+    )
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """softmax(scale * logits + bias), in float64."""

@@ -135,7 +135,7 @@ def fit_and_score(
     saved, *fresh = (_metrics(decisions[seed], logits[seed], labels, entities) for seed in logits)
     first, *others = logits
     decision = decisions[first]
-    described = {
+    described: dict[str, Any] = {
         "asked": asked.model_dump(exclude_defaults=True),
         "positive": None if positive is None else dataset.manifest.classes[positive],
         "threshold": decision.turning_point() if len(labels["train"].classes) == 2 else None,
@@ -144,7 +144,7 @@ def fit_and_score(
         shown, manifest = labels["validation"].attributes, dataset.manifest
         columns = manifest.origin.get("attribute") or ["attribute"]
         names = {code: manifest.attributes[code] for code in own.thresholds}
-        own = AttributeThresholds(thresholds=own.thresholds, columns=columns, names=names)
+        own = AttributeThresholds(thresholds=own.thresholds, columns=tuple(columns), names=names)
         decision = decision.model_copy(update={"per_attribute": own})
         thresholds = {shown[code]: value for code, value in own.thresholds.items()}
         described |= {"thresholds": thresholds, "attribute_columns": columns}
