@@ -193,6 +193,7 @@ def parse_studies(
     config, search = _config(method, plugins), StudySearch()
     if _has_own_search(own, config):
         search = StudySearch.parse(own.pop("search") or {}, f"methods.{name}.search")
+    given |= own.keys()
     if config:
         own = _with_ranges(config, own, f"methods.{name}", also=(*_OWN_KEYS, "search"))
     written = own | written
@@ -225,10 +226,12 @@ def _with_family_defaults(study: Study, given: set[str]) -> Study:
         )
     taken = given | ({"training.steps"} if "training.epochs" in given else set())
     values = {f"{s}.{k}": v for s in defaults for k, v in defaults[s].items()}
+    values |= family_of(next(study.extremes()).model).method_defaults(study.method)
     values = {key: value for key, value in values.items() if key not in taken}
     ranges = {k: Range.parse(v, k) for k, v in values.items() if isinstance(v, Mapping)}
     fixed = {key: value for key, value in values.items() if key not in ranges}
-    return replace(study, fixed=study.fixed | fixed, ranges=study.ranges | ranges)
+    kept = {key: span for key, span in study.ranges.items() if key not in fixed}
+    return replace(study, fixed=study.fixed | fixed, ranges=kept | ranges)
 
 
 def _has_own_search(entry: Mapping[str, Any], config: type[Settings] | None) -> bool:
