@@ -15,8 +15,7 @@ from ray_ood.runs.run import Run
 from ray_ood.runs.trial_log import stored_records
 
 # The design was developed on the search seeds from 100 upwards.
-SEEDS = range(6)
-SATURATED_SEEDS = range(5)
+SEEDS = range(5)
 
 Row = dict[str, float]
 
@@ -96,7 +95,7 @@ def spent(bench: Bench, case: Case, seed: int) -> tuple[float, bool]:
 def saturated(bench: Bench) -> Iterator[Result]:
     shares: dict[bool, dict[str, list[float]]] = {True: defaultdict(list), False: defaultdict(list)}
     for case in SATURATED_CASES:
-        for seed in SATURATED_SEEDS:
+        for seed in SEEDS:
             share, most_tie = spent(bench, case, seed)
             shares[most_tie][case.name].append(share)
     for most_tie, by_case in shares.items():
