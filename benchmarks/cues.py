@@ -1,7 +1,7 @@
 """Whether `diagnose` names planted and real cues, how long it takes, and slices' false alarms.
 
-`--source` is a folder that holds `sst2/`, `adult/`, `mnist/`, `multinli/`, `diabetes/` and
-`bank_marketing/`.
+`--source` is a folder that holds `sst2/`, `adult/`, `mnist/`, `multinli/`, `diabetes/`,
+`bank_marketing/` and `waterbirds/`.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ import pandas as pd
 import ray_ood
 from benchmarks.harness import Bench, Result, timed
 from benchmarks.planted import IMAGES, Case, reporting
+from ray_ood.data.manifest import MANIFEST
 from ray_ood.io.storage import Folder
 from ray_ood.runs import RESULTS, RESULTS_FORMAT
 
@@ -92,6 +93,23 @@ def _slices(rows: pd.DataFrame, chance: np.ndarray, generator: np.random.Generat
     return _quietly(ray_ood.audit, scored, label="label", find_slices=True)["slices"]
 
 
+def _cues_of(bench: Bench, name: str, recipe: str, **options: object) -> list[dict]:
+    data, run = bench.scratch / "data" / name, bench.scratch / "runs" / name
+    if not (data / MANIFEST).exists():
+        _quietly(ray_ood.prepare, recipe, out=data, **options)
+    if not (run / RESULTS).exists():
+        _quietly(ray_ood.train, data, out=run, **_ONCE)
+    return _quietly(ray_ood.diagnose, run, examples=True)["cues"]
+
+
+def birds(bench: Bench) -> Iterator[Result]:
+    """The cues are found without the attribute, which then tells what each of them shows."""
+    cues = _cues_of(bench, "waterbirds", "waterbirds", source=Path(bench.source) / "waterbirds")
+    shown = {cue["name"]: cue["stands_in_for"] for cue in cues if cue["stands_in_for"]}
+    detail = "; ".join(f"{name}: {place}" for name, place in shown.items()) + "."
+    yield Result("waterbirds: backgrounds shown", len({*shown.values()}), detail, at_least=2)
+
+
 def real(bench: Bench) -> Iterator[Result]:
     sources = Path(bench.source)
     stays = pd.read_csv(
@@ -111,11 +129,7 @@ def real(bench: Bench) -> Iterator[Result]:
         ),
     }
     for name, (wanted, (recipe, options)) in cases.items():
-        data, run = bench.scratch / "data" / name, bench.scratch / "runs" / name
-        if not (run / RESULTS).exists():
-            _quietly(ray_ood.prepare, recipe, out=data, **options)
-            _quietly(ray_ood.train, data, out=run, **_ONCE)
-        cues = _quietly(ray_ood.diagnose, run)["cues"]
+        cues = _cues_of(bench, name, recipe, **options)
         place = next((n for n, cue in enumerate(cues, 1) if cue["name"].lower() in wanted), np.inf)
         detail = "; ".join(cue["rule"] for cue in cues[:3]) + "."
         yield Result(f"{name}: the known cue's rank", place, detail, at_most=3)
@@ -132,5 +146,5 @@ def speed(bench: Bench) -> Iterator[Result]:
 
 
 def measure(bench: Bench) -> Iterator[Result]:
-    for part in (planted, dropped, noise, real):
+    for part in (planted, dropped, noise, real, birds):
         yield from part(bench)

@@ -18,8 +18,9 @@ from ray_ood.runs.run import Run
 from ray_ood.serving.reliance import Models
 
 _EXAMPLES = {"images": 8, "pixels": 8, "text": 2, "features": 4}
-# A cue stands in for a value of the attribute if the two have this correlation.
-_CORRELATED = 0.5
+# A cue stands in for a value of the attribute if the two have this correlation. Half of it will do
+# where nearly all the cue's rows have that value, as a cluster of forests is one part of the land.
+_CORRELATED, _PURE = 0.5, 0.95
 
 
 def diagnose_models(
@@ -103,7 +104,9 @@ class _Groups:
         covariances = np.bincount(codes, holds) / len(codes) - shares * share
         spreads = np.sqrt(shares * (1 - shares) * share * (1 - share))
         correlations = covariances / np.maximum(spreads, 1e-12)
-        return self.names[correlations.argmax()] if correlations.max() >= _CORRELATED else None
+        best = int(correlations.argmax())
+        is_pure = correlations[best] >= _CORRELATED / 2 and (codes[holds] == best).mean() >= _PURE
+        return self.names[best] if correlations[best] >= _CORRELATED or is_pure else None
 
 
 def _own_features(sample: Sample) -> Mapping[str, np.ndarray]:

@@ -165,7 +165,7 @@ def pixel_cues(sample: Sample, small: np.ndarray) -> Iterator[Cue]:
                 flags=_inferring_from(COLOURS),
                 without=partial(look.without, sample),
                 removal="the tint is taken out" if look.is_tint else "that part is covered",
-                plainness=-np.abs(measure - np.median(measure[look.holds])),
+                plainness=np.abs(measure - np.median(measure[~look.holds])),
             )
 
 

@@ -19,6 +19,8 @@ _MOST_ROWS = {"images": 2000, "pixels": 5000, "text": 20_000, "features": 20_000
 _MOST_CELLS, _FEWEST_ROWS = 40_000_000, 2000
 # A column stands in for the attribute if it explains this share of the attribute's entropy.
 _STANDS_IN = 0.25
+# In nats a row. A cue that agrees with one of two equal classes in 72% of rows gains this much.
+_CLEAR = 0.1
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def _in_table(sample: Sample, attribute: np.ndarray | None) -> Findings:
 
 
 def _in_images(sample: Sample, features: Mapping[str, np.ndarray]) -> Findings:
-    """Clusters come last, since one may show nothing but the class itself."""
+    """A clear look comes before any cluster, which may show nothing but the class itself."""
     kind, named, views = sample.dataset.manifest.inputs.kind, [], dict(features)
     if kind != "features":
         small = images.thumbnails(sample)
@@ -106,5 +108,6 @@ def _in_images(sample: Sample, features: Mapping[str, np.ndarray]) -> Findings:
         for view, vectors in views.items()
         for cue in images.cluster_cues(sample, view, vectors, features)
     ]
-    cues = [*named, *_strongest(sample, images.leading_clusters(sample, clusters))][:MOST_CUES]
+    cues = _strongest(sample, [*named, *images.leading_clusters(sample, clusters)])
+    cues.sort(key=lambda cue: cue.kind == "cluster" or cue.gain < _CLEAR * sample.train.stop)
     return Findings(cues, [*_both_sides(named), *(cue.condition for cue in clusters)])
