@@ -9,8 +9,8 @@ import torch
 
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.labels import SUMMARY
-from ray_ood.groups.finders import FINDERS, SPLITS, View, probe
-from ray_ood.groups.inference import backbone_for_views
+from ray_ood.groups.finders import FINDERS, View
+from ray_ood.groups.inference import backbone_for_views, inference_on
 from ray_ood.methods.xrm import TwinSettings
 from ray_ood.models.embedding import Embedding
 from ray_ood.models.hardware import own_threads, pick_device
@@ -114,10 +114,11 @@ def _inference_seconds(kind: str, experiment: Experiment, timed: Dataset, real: 
         repeats = asked / min(asked, most)
     with own_threads(1):
         began = time.perf_counter()
-        view = View(timed.only(*SPLITS), settings.view, seed)
-        read = time.perf_counter()
-        finding = FINDERS[kind](view, settings, seed)
-        finding_seconds = time.perf_counter() - read
-        probe(view, finding)
-        seconds = time.perf_counter() - began + (repeats - 1) * finding_seconds
+        inference = replace(inference_on(timed, experiment), settings=settings)
+        inference.choose(kind)[0].find()
+        seconds = time.perf_counter() - began
+        if repeats > 1:
+            view, read = View(inference.dataset, inference.linear_view, seed), time.perf_counter()
+            FINDERS[kind](view, settings, seed)
+            seconds += (repeats - 1) * (time.perf_counter() - read)
     return seconds * fitted_rows_ratio(real, timed, "train")

@@ -23,6 +23,8 @@ _PARTS_TRIED = 5
 # How much Gini impurity a split must remove, with two classes. One value of a category counts
 # for little alone, and a tree on them can only find that category.
 _LEAST_GAIN, _LEAST_GAIN_OF_A_VALUE = 0.03, 0.001
+# A thumbnail shows the object too, which a second split must not add to the cue.
+_LEAST_GAIN_OF_A_COLOUR = 0.08
 
 
 @dataclass(frozen=True)
@@ -207,4 +209,4 @@ def _colours(source: Dataset) -> SimpleView:
         return np.asarray(torch.cat([*whole, cells.flatten(1)], 1) / 255)
 
     width = encode(source.stored("train", np.arange(1))).shape[1]
-    return SimpleView("colours", encode, source, [Part(np.arange(width))])
+    return SimpleView("colours", encode, source, [Part(np.arange(width), None, _LEAST_GAIN_OF_A_COLOUR)])
