@@ -17,6 +17,7 @@ from typing import Any
 import filelock
 import psutil
 
+from ray_ood.backend.dashboard import job_config, listed
 from ray_ood.errors import UserError, summary
 
 # Ray's defaults look up the machine's outward address, listen on it and send usage statistics.
@@ -141,12 +142,14 @@ def _joined(address: str) -> Iterator[None]:
         raise UserError(f"No Ray cluster answers at {address}. {fix}")
     import ray
 
+    job = job_config(address)
     with _driver():
         try:
-            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+            ray.init(address, job_config=job, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
             raise UserError(f"Cannot join Ray at {address} ({summary(error)}). {fix}") from error
-        yield
+        with listed(job):
+            yield
 
 
 @contextlib.contextmanager
@@ -177,11 +180,12 @@ def _private(dashboard: bool) -> Iterator[None]:
         stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
         stack.callback(kill_private_ray)  # Ray's shutdown knows nothing of a start that failed.
         stack.enter_context(_driver())
-        _start(scratch, dashboard)
+        _start(scratch, dashboard, job := job_config())
+        stack.enter_context(listed(job))
         yield
 
 
-def _start(scratch: str, dashboard: bool) -> None:
+def _start(scratch: str, dashboard: bool, job: Any) -> None:
     import ray
 
     from ray_ood.models.hardware import local_cpus
@@ -201,6 +205,7 @@ def _start(scratch: str, dashboard: bool) -> None:
                 logging_level=logging.CRITICAL,
                 log_to_driver=False,
                 runtime_env={"env_vars": real_home},
+                job_config=job,
                 _temp_dir=scratch,
             )
         except Exception as error:  # Ray raises a bare Exception when its start times out.

@@ -18,6 +18,7 @@ from ray.util.metrics import Gauge
 
 from ray_ood.backend import cluster
 from ray_ood.backend.nodes import capacity
+from ray_ood.backend.progress import shown_in_dashboard
 from ray_ood.backend.trainable import JobTrial
 from ray_ood.config.sections import ResourceSettings
 from ray_ood.errors import UserError
@@ -195,7 +196,7 @@ def run_on_tune(
     jobs, warm = _Jobs(scheduler, layout), _KeepWarm(scheduler)
     # Tune's own files are pickles that nothing reads, so they stay out of the run.
     scratch = tempfile.TemporaryDirectory(dir=cluster.local_scratch(), ignore_cleanup_errors=True)
-    with _quiet(), scratch:
+    with _quiet(), scratch, shown_in_dashboard(scheduler) as shown:
         tuner = tune.Tuner(
             JobTrial,
             tune_config=tune.TuneConfig(
@@ -211,7 +212,7 @@ def run_on_tune(
                 storage_path=scratch.name,
                 verbose=0,
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-                callbacks=[_Steward(jobs, resources)],
+                callbacks=[_Steward(jobs, resources), *shown],
             ),
         )
         try:
