@@ -5,6 +5,7 @@ ray submit clusters/gpu.yaml tune_waterbirds.py
 """
 
 import argparse
+import sys
 
 import ray_ood
 
@@ -42,13 +43,13 @@ def main() -> None:
     overrides = [f"source={arguments.source}"] if arguments.source else []
     if arguments.experiment:
         experiment, reason = arguments.experiment, "as asked"
-    elif gpus := ray_ood.count_gpus():
+    elif sys.platform != "darwin" and (gpus := ray_ood.count_gpus()):  # Too long for a Mac's GPU.
         overrides += ["resources.workers=1"] if gpus == 1 else []
         experiment, reason = "waterbirds", "fine-tuning a ResNet-50, since there are GPUs"
     else:
         experiment, reason = (
             "waterbirds_frozen",
-            "heads on a frozen backbone, since there is no GPU",
+            "heads on a frozen backbone, since there is no NVIDIA GPU",
         )
     print(f"Running {experiment}: {reason}.", flush=True)
     overrides += arguments.overrides

@@ -23,6 +23,7 @@ ADDRESSES = {"hub": "10.77.0.1", "head": "10.77.0.2", "worker": "10.77.0.3", "la
 BUCKET = "s3://lab"
 # A node's first process: it reaps the others, and its death is theirs.
 _INIT = "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(); signal.pause()"
+_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
 _NAMESPACES = ("--net", "--mount", "--pid", "--uts")
 
 
@@ -75,8 +76,10 @@ class Command:
 
 
 class Node:
+    """A node that is not in `ADDRESSES` has loopback alone."""
+
     def __init__(self, lab: "Lab", name: str) -> None:
-        self.lab, self.name, self.address = lab, name, ADDRESSES[name]
+        self.lab, self.name, self.address = lab, name, ADDRESSES.get(name, "127.0.0.1")
         self.home = lab.folder / name
         (self.home / ".ray").mkdir(parents=True, exist_ok=True)
         (self.home / ".ray/auth_token").write_text(lab.token)
@@ -95,6 +98,8 @@ class Node:
             f"mount --bind {lab.folder}/hosts /etc/hosts; "
             f"mount --bind {lab.folder}/resolv.conf /etc/resolv.conf"
         )
+        if name not in ADDRESSES:
+            return
         if name == "hub":
             self.shell("ip link add eth0 type bridge")
         else:
@@ -109,7 +114,8 @@ class Node:
     def start(self, *line: object, folder: Path | None = None, **variables: str) -> Command:
         enter = ["nsenter", *_NAMESPACES, f"--target={self.init.pid}"]
         enter += ["env", f"--chdir={folder or self.home}"]
-        environment = self.lab.environment | {"HOME": str(self.home)} | variables
+        environment = self.lab.environment | {"HOME": str(self.home)}
+        environment |= ({} if self.name in ADDRESSES else _ON_LOOPBACK) | variables
         log = self.lab.folder / "logs" / f"{self.name}-{secrets.token_hex(4)}.log"
         return Command([*enter, *map(str, line)], environment, log)
 
@@ -139,6 +145,16 @@ class Node:
         size = ["--num-cpus=1", f"--object-store-memory={256 << 20}"]
         self.run("ray", "start", *role, *size, f"--node-ip-address={self.address}")
 
+    def preempt(self, raylet: psutil.Process) -> None:
+        """Take one of its Ray nodes away as a cloud takes a spot node: drain it, then SIGTERM."""
+        node = dict(word.partition("=")[::2] for word in raylet.cmdline())["--node_id"]
+        head = "head" if self.name in ADDRESSES else self.address
+        reason = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=preempted"]
+        self.run("ray", "drain-node", f"--address={head}:6379", f"--node-id={node}", *reason)
+        for process in [raylet, *raylet.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+
     def kill(self) -> None:
         """`kill -9` all its processes at once."""
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -154,7 +170,7 @@ class Lab:
         self.own = folder / "own"
         for made in (self.own, folder / "logs", folder / "s3"):
             made.mkdir()
-        hosts = {"localhost": "127.0.0.1"} | ADDRESSES
+        hosts = {"localhost alone": "127.0.0.1"} | ADDRESSES
         (folder / "hosts").write_text("".join(f"{a} {name}\n" for name, a in hosts.items()))
         (folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
         self.environment = {

@@ -188,7 +188,7 @@ def _private(dashboard: bool) -> Iterator[None]:
 def _start(scratch: str, dashboard: bool, job: Any) -> None:
     import ray
 
-    from ray_ood.models.hardware import local_cpus
+    from ray_ood.models.hardware import local_cpus, usable_gpus
 
     # A head asks the clouds' metadata services about itself unless its home holds this file.
     Path(scratch, "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -201,6 +201,7 @@ def _start(scratch: str, dashboard: bool, job: Any) -> None:
             ray.init(
                 address="local",
                 num_cpus=local_cpus(),
+                num_gpus=usable_gpus(),
                 include_dashboard=dashboard,
                 logging_level=logging.CRITICAL,
                 log_to_driver=False,

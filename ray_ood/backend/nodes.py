@@ -1,5 +1,6 @@
 """The nodes of a cluster: what they can ever hold, and whether they can run a job."""
 
+import hashlib
 import time
 import uuid
 from collections.abc import Iterable
@@ -8,17 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import yaml
 
 import ray_ood
-from ray_ood.backend import cluster
+from ray_ood.backend import autoscaler, cluster
 from ray_ood.errors import StorageError, UserError, summary
 from ray_ood.io.events import note
 from ray_ood.io.storage import Folder
 from ray_ood.search.resources import Nodes, this_machine, total
 
-# An autoscaler may have no limit; asking it for more than this at once helps nobody.
-_MOST_NODES = 1000
 _JOINING_SECONDS = 600
 # A folder, and a file in it by which a node knows it for the driver's.
 Mark = tuple[Folder, str]
@@ -27,59 +25,42 @@ _OWN_DISKS = {"apfs", "btrfs", "ext3", "ext4", "overlay", "tmpfs", "xfs", "zfs"}
 _FIX = "Put the data, --out and RAY_OOD_CACHE on S3, or in a folder that all nodes share."
 
 
-def capacity() -> list[Nodes]:
-    """The nodes of the cluster at its largest. With no cluster, this machine."""
-    if not cluster.is_connected() or cluster.local_scratch():
-        return [this_machine()]
+def is_joined() -> bool:
+    """Whether this is the user's cluster, and not a private Ray."""
+    return cluster.is_connected() and not cluster.local_scratch()
+
+
+def live_nodes() -> list[dict[str, Any]]:
     import ray
 
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def capacity() -> list[Nodes]:
+    """The nodes of the cluster at its largest. With no cluster, this machine."""
+    if not is_joined():
+        return [this_machine()]
     _await_workers()
-    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    alive = [node["Resources"] for node in live_nodes()]
     now = [Nodes(node.get("CPU", 0), node.get("GPU", 0)) for node in alive]
-    choices = (now, _autoscaler_nodes(), launcher_nodes(_launcher_file()))
-    return max(choices, key=lambda nodes: (total(nodes, "gpus"), total(nodes, "cpus")))
+    choices = (autoscaler.node_types(autoscaler.current_config()), now)
+    return max(choices, key=lambda nodes: (total(nodes, "gpus"), total(nodes, "cpus"), bool(nodes)))
 
 
 def may_grow() -> bool:
     """Whether an autoscaler may add nodes."""
-    if not cluster.is_connected() or cluster.local_scratch():
-        return False
-    import ray
-
-    return sum(kind.count for kind in capacity()) > sum(node["Alive"] for node in ray.nodes())
-
-
-def _autoscaler_nodes() -> list[Nodes]:
-    from ray._private.state import state
-
-    config = state.get_cluster_config()
-    return [
-        Nodes(
-            group.resources.get("CPU", 0),
-            group.resources.get("GPU", 0),
-            _MOST_NODES if group.max_count < 0 else min(group.max_count, _MOST_NODES),
-        )
-        for group in (config.node_group_configs if config else ())
-    ]
-
-
-def _launcher_file() -> Path:
-    return Path.home() / "ray_bootstrap_config.yaml"
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return (yaml.safe_load(path.read_text()) if path.is_file() else None) or {}
+    return is_joined() and (
+        any(kind.on_demand for kind in capacity()) or autoscaler.has_hidden_limits()
+    )
 
 
 @cache
 def _await_workers() -> None:
     """`ray up` returns before its workers have joined, and may not say what they hold."""
-    import ray
-
-    kinds = _read(_launcher_file()).get("available_node_types", {}).values()
+    kinds = autoscaler.current_config().get("available_node_types", {}).values()
     due = 1 + sum(kind.get("min_workers", 0) for kind in kinds if not kind.get("resources"))
     for waited in range(_JOINING_SECONDS):
-        if (alive := sum(node["Alive"] for node in ray.nodes())) >= due:
+        if (alive := len(live_nodes())) >= due:
             return
         if not waited:
             note(f"Waiting for the cluster's workers: {alive} of {due} nodes are up.")
@@ -87,17 +68,8 @@ def _await_workers() -> None:
 
 
 def launcher_nodes(path: Path) -> list[Nodes]:
-    """The node types in the cluster file that `ray up` leaves on the head."""
-    config = _read(path)
-    limit = config.get("max_workers", _MOST_NODES)
-    return [
-        Nodes(
-            kind.get("resources", {}).get("CPU", 0),
-            kind.get("resources", {}).get("GPU", 0),
-            min(kind.get("max_workers", 0), limit) + (name == config.get("head_node_type")),
-        )
-        for name, kind in config.get("available_node_types", {}).items()
-    ]
+    """The node types in a cluster file of `ray up`."""
+    return autoscaler.node_types(autoscaler.read_config(path))
 
 
 def require(marks: Iterable[Mark]) -> None:
@@ -110,11 +82,18 @@ def require(marks: Iterable[Mark]) -> None:
             raise StorageError(f"The cluster's node {node} cannot see {folder.uri}. {_FIX}")
 
 
+def _code_version() -> str:
+    """The version, and a hash of the code: an edited package keeps its version."""
+    files = sorted(Path(ray_ood.__file__).parent.rglob("*.py"))
+    code = hashlib.sha256(b"".join(file.read_bytes() for file in files))
+    return f"{ray_ood.__version__} ({code.hexdigest()[:8]})"
+
+
 def _inspect(marks: list[Mark], version: str) -> UserError | None:
-    if ray_ood.__version__ != version:
+    if (own := _code_version()) != version:
         return UserError(
-            f"A node has ray-ood {ray_ood.__version__}, and this machine {version}. Install the "
-            "same version on every node."
+            f"A node has ray-ood {own}, and this machine {version}. Install the same code on "
+            "every node. `ray up` does that, but not with --no-restart."
         )
     try:
         require(marks)
@@ -125,13 +104,13 @@ def _inspect(marks: list[Mark], version: str) -> UserError | None:
 
 def check_nodes(data: Mark, out: Folder, may_grow: bool) -> None:
     """Ask every node that is up. One that joins later is asked with its first job."""
-    if not cluster.is_connected() or cluster.local_scratch():
+    if not is_joined():
         return
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     here = ray.get_runtime_context().get_node_id()
-    others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
+    others = [node for node in live_nodes() if node["NodeID"] != here]
     if not others:
         if may_grow and (own := [f for f in (data[0], out) if _on_own_disk(f)]):
             note(
@@ -140,14 +119,14 @@ def check_nodes(data: Mark, out: Folder, may_grow: bool) -> None:
             )
         return
     # A new name, since a node may hold a folder of its own at the same path.
-    probe = f".probe-{uuid.uuid4().hex}"
+    probe, version = f".probe-{uuid.uuid4().hex}", _code_version()
     out.write(probe, b"")
     try:
         task = ray.remote(num_cpus=0, max_retries=0)(_inspect)
         asked = {
             task.options(
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            ).remote([data, (out, probe)], ray_ood.__version__): node["NodeManagerAddress"]
+            ).remote([data, (out, probe)], version): node["NodeManagerAddress"]
             for node in others
         }
         for answer in ray.wait(list(asked), num_returns=len(asked), timeout=_WAIT_SECONDS)[0]:

@@ -12,18 +12,19 @@ from typing import Any
 
 import ray
 from ray import tune
+from ray.core.generated.common_pb2 import NodeDeathInfo
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 from ray.util.metrics import Gauge
 
-from ray_ood.backend import cluster
-from ray_ood.backend.nodes import capacity
+from ray_ood.backend import autoscaler, cluster
+from ray_ood.backend.nodes import capacity, is_joined, live_nodes, may_grow
+from ray_ood.backend.placement import place
 from ray_ood.backend.progress import shown_in_dashboard
 from ray_ood.backend.trainable import JobTrial
 from ray_ood.config.sections import ResourceSettings
-from ray_ood.errors import UserError
 from ray_ood.search.jobs import DIED, Job
-from ray_ood.search.resources import Layout, concurrency
+from ray_ood.search.resources import Layout, concurrency, jobs_that_fit, total
 from ray_ood.search.scheduler import Scheduler
 
 # A trial is published this long after its last news, so that no scrape misses a quick one.
@@ -37,8 +38,14 @@ _QUIET_TUNE = {
     "TUNE_MAX_PENDING_TRIALS_PG": "10000",  # The scheduler hands out no more than fit.
     "RAY_AIR_NEW_OUTPUT": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    # Else Tune itself retries a preempted trial, and the scheduler thinks that it still runs.
+    "RAY_TRAIN_COUNT_PREEMPTION_AS_FAILURE": "1",
 }
 _CHECK_SECONDS = 3
+# An idle process keeps its node from shutting down.
+_IDLE_SECONDS = 30
+# How a spot node ends: with SIGTERM, and perhaps drained first. A node that crashes gives neither.
+_TAKEN_AWAY = {NodeDeathInfo.EXPECTED_TERMINATION, NodeDeathInfo.AUTOSCALER_DRAIN_PREEMPTED}
 
 
 class PrometheusMetrics:
@@ -87,6 +94,7 @@ class _Jobs(Searcher):
     def __init__(self, scheduler: Scheduler, layout: Layout) -> None:
         super().__init__()
         self.scheduler, self.layout = scheduler, layout
+        self.placement = place(layout, capacity(), [node["Labels"] for node in live_nodes()])
         self.jobs: dict[str, Job] = {}
         # Tune would take an error in its callbacks for the trial's, so the scheduler hears of a
         # job later, from `_Steward`.
@@ -98,7 +106,8 @@ class _Jobs(Searcher):
             return Searcher.FINISHED if self.scheduler.done else None
         self.jobs[trial_id] = job
         # As bytes, since Tune copies a trial's configuration many times.
-        return {"name": job.title, "job": ray.cloudpickle.dumps(job), "layout": self.layout}
+        sent = ray.cloudpickle.dumps(job)
+        return {"name": job.title, "job": sent, "layout": self.layout, "placement": self.placement}
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
         if "report" in result and trial_id in self.jobs:
@@ -124,6 +133,7 @@ class _KeepWarm(FIFOScheduler):
         super().__init__()
         self.scheduler, self.kept = scheduler, 0
         self.controller: Any = None
+        self.last_busy = time.monotonic()
 
     def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
         more = min(len(self.scheduler.running), self.scheduler.concurrency) - self.kept
@@ -133,8 +143,16 @@ class _KeepWarm(FIFOScheduler):
             self.controller._actor_cache.increase_max(trial.placement_group_factory, max(0, more))
         self.kept += max(0, more)
 
+    def end_idle(self) -> None:
+        """End the processes that no trial has wanted for a while, as at the end of a search."""
+        with contextlib.suppress(AttributeError):
+            if not self.controller._actor_cache.num_cached_objects:
+                self.last_busy = time.monotonic()
+            elif time.monotonic() - self.last_busy > _IDLE_SECONDS:
+                self.controller._cleanup_cached_actors(force_all=True)
+
     def release(self) -> None:
-        """Tune leaves its processes running after Ctrl-C, and a notebook's connection lives on."""
+        """After an error Tune keeps its processes and requests, and a notebook's Ray lives on."""
         with contextlib.suppress(AttributeError):
             self.controller._actor_manager.cleanup()
 
@@ -145,9 +163,11 @@ class _KeepWarm(FIFOScheduler):
 class _Steward(tune.Callback):
     """Between Tune's steps, passes on the jobs' news, follows the cluster and publishes metrics."""
 
-    def __init__(self, jobs: _Jobs, resources: ResourceSettings) -> None:
+    def __init__(self, jobs: _Jobs, warm: _KeepWarm, resources: ResourceSettings) -> None:
         self.jobs, self.scheduler, self.resources = jobs, jobs.scheduler, resources
-        self.metrics = PrometheusMetrics(jobs.scheduler)
+        self.warm, self.metrics = warm, PrometheusMetrics(jobs.scheduler)
+        self.autoscales, self.taken_away = may_grow(), 0
+        self.has_hidden_limits = is_joined() and autoscaler.has_hidden_limits()
         self.fed = self.checked = time.monotonic()
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
@@ -157,19 +177,27 @@ class _Steward(tune.Callback):
         now = time.monotonic()
         if now - self.checked > _CHECK_SECONDS:
             self.checked = now
-            scheduler.resize(
-                concurrency(self.jobs.layout, capacity(), self.resources.max_concurrent)
-            )
+            self._follow_cluster()
             self.metrics.publish()
             scheduler.publish()
+        if self.autoscales:
+            self.warm.end_idle()
         if not scheduler.is_starved:
             self.fed = now
         elif now - self.fed > minutes * 60:
-            raise UserError(
-                f"No trial could start in {minutes:g} minutes: the cluster is busy, or cannot "
-                "grow. See `ray status`, or raise resources.wait_minutes. The same command "
-                "continues the run."
-            )
+            raise autoscaler.waited_in_vain("No trial could start", minutes)
+
+    def _follow_cluster(self) -> None:
+        layout, nodes, most = self.jobs.layout, capacity(), self.resources.max_concurrent
+        jobs = concurrency(layout, nodes, most)
+        if self.has_hidden_limits and (layout.gpus or not total(nodes, "gpus")):
+            # A job that waits makes the autoscaler add a node, for as long as it can.
+            jobs = min(jobs_that_fit(layout, nodes) + 1, most or jobs + 1)
+        self.scheduler.resize(jobs)
+        taken_away = sum(node["DeathReason"] in _TAKEN_AWAY for node in ray.nodes())
+        if taken_away > self.taken_away:
+            self.scheduler.excuse_losses()
+        self.taken_away = taken_away
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
@@ -212,12 +240,12 @@ def run_on_tune(
                 storage_path=scratch.name,
                 verbose=0,
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-                callbacks=[_Steward(jobs, resources), *shown],
+                callbacks=[_Steward(jobs, warm, resources), *shown],
             ),
         )
         try:
             tuner.fit()
-        except KeyboardInterrupt:
+        except BaseException:
             if ray_stays:
                 warm.release()
             raise

@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-
-import torch
+from dataclasses import dataclass, replace
 
 from ray_ood.config.sections import ResourceSettings
 from ray_ood.errors import UserError
-from ray_ood.models.hardware import local_cpus
+from ray_ood.io.events import note
+from ray_ood.models.hardware import has_apple_gpu, local_cpus, unusable_gpus, usable_gpus
+from ray_ood.runs.experiment import Experiment
+from ray_ood.training.family import family_of
 from ray_ood.training.trial import TrialConfig
 
 _MOST_CPUS_FOR_A_GPU = 8
@@ -25,10 +26,13 @@ class Nodes:
     cpus: float
     gpus: float
     count: int = 1
+    # The autoscaler's name for their type, and whether it starts them only when they are needed.
+    group: str = ""
+    on_demand: bool = False
 
 
 def this_machine() -> Nodes:
-    return Nodes(local_cpus(), torch.cuda.device_count())
+    return Nodes(local_cpus(), usable_gpus())
 
 
 def total(nodes: list[Nodes], resource: str) -> float:
@@ -49,7 +53,11 @@ def plan_layout(asked: ResourceSettings, nodes: list[Nodes], heavy: bool, jobs: 
     """Fill in what was left open. `heavy` models use a GPU, or spare cores, where there are any."""
     nodes = [kind for kind in nodes if kind.count]
     ranks = max(1, asked.workers)
-    gpus = float(heavy and total(nodes, "gpus") > 0) if asked.gpus is None else asked.gpus
+    if asked.gpus != 0 and (reason := unusable_gpus()):
+        note(reason)
+    # Apple's GPU cannot serve several workers.
+    has_gpus = total(nodes, "gpus") > (ranks > 1 and has_apple_gpu())
+    gpus = float(heavy and has_gpus) if asked.gpus is None else asked.gpus
     jobs = min(jobs, asked.max_concurrent or jobs)
     cpus = asked.cpus or (_spare_cpus(nodes, gpus, ranks * jobs) if heavy or gpus else 1.0)
     slots = _slots(nodes, cpus, gpus)
@@ -65,7 +73,16 @@ def plan_layout(asked: ResourceSettings, nodes: list[Nodes], heavy: bool, jobs: 
             f"A trial needs {need}, but there are at most {total(nodes, 'cpus'):g} CPUs and "
             f"{total(nodes, 'gpus'):g} GPUs here. {fix}."
         )
-    return Layout(asked.workers, cpus, gpus, min(slots // ranks, jobs))
+    layout = Layout(asked.workers, cpus, gpus, concurrency=1)
+    return replace(layout, concurrency=concurrency(layout, nodes, jobs))
+
+
+def layout_of(experiment: Experiment, nodes: list[Nodes], most_jobs: int | None = None) -> Layout:
+    studies, search = experiment.studies, experiment.search
+    models = {trial.model for study in studies for trial in study.extremes()}
+    heavy = any(family_of(model).is_heavy(model) for model in models)
+    jobs = sum(max(study.budget(search.trials), search.seeds) for study in studies)
+    return plan_layout(experiment.resources, nodes, heavy, most_jobs or jobs)
 
 
 def _slots(nodes: list[Nodes], cpus: float, gpus: float) -> int:
@@ -76,10 +93,54 @@ def _slots(nodes: list[Nodes], cpus: float, gpus: float) -> int:
     )
 
 
+def _jobs_on_one(layout: Layout, kind: Nodes) -> int:
+    return _slots([replace(kind, count=1)], layout.cpus, layout.gpus) // max(1, layout.workers)
+
+
+def fits_one_node(layout: Layout, nodes: list[Nodes]) -> bool:
+    """Whether a trial's GPUs can be those of one node, so that no step crosses the network."""
+    return layout.gpus > 0 and any(_jobs_on_one(layout, kind) for kind in nodes)
+
+
+def _without_gpus_on_demand(nodes: list[Nodes]) -> list[Nodes]:
+    return [kind for kind in nodes if not (kind.gpus and kind.on_demand)]
+
+
+def nodes_for(layout: Layout, nodes: list[Nodes]) -> list[Nodes]:
+    """The nodes that jobs may fill. A GPU node is started for its cores only as a last resort."""
+    if layout.gpus:
+        return [kind for kind in nodes if kind.gpus]
+    chosen = _without_gpus_on_demand(nodes)
+    for kind in sorted((kind for kind in nodes if kind not in chosen), key=lambda kind: kind.gpus):
+        missing = max(1, layout.workers) - _slots(chosen, layout.cpus, 0)
+        if missing > 0 and (each := _slots([replace(kind, count=1)], layout.cpus, 0)):
+            chosen.append(replace(kind, count=min(kind.count, math.ceil(missing / each))))
+    return chosen
+
+
+def jobs_that_fit(layout: Layout, nodes: list[Nodes]) -> int:
+    nodes = nodes_for(layout, nodes)
+    if fits_one_node(layout, nodes):
+        return sum(kind.count * _jobs_on_one(layout, kind) for kind in nodes)
+    return _slots(nodes, layout.cpus, layout.gpus) // max(1, layout.workers)
+
+
 def concurrency(layout: Layout, nodes: list[Nodes], most: int | None) -> int:
     """The jobs that fit on these nodes. One at least, to wait for nodes that have gone."""
-    jobs = _slots(nodes, layout.cpus, layout.gpus) // max(1, layout.workers)
+    jobs = jobs_that_fit(layout, nodes)
     return max(1, min(jobs, most or jobs))
+
+
+def nodes_used(layout: Layout, nodes: list[Nodes]) -> list[Nodes]:
+    """The most nodes that are up during a search: each job may keep its own from shutting down."""
+    left, used = layout.concurrency * max(1, layout.workers), []
+    if fits_one_node(layout, nodes):
+        left = layout.concurrency
+    for kind in nodes_for(layout, nodes):
+        if kind.on_demand and (count := min(kind.count, left)):
+            used.append(replace(kind, count=count))
+            left -= count
+    return [kind for kind in nodes if not kind.on_demand] + used
 
 
 def _spare_cpus(nodes: list[Nodes], gpus: float, processes: int) -> float:
@@ -87,7 +148,7 @@ def _spare_cpus(nodes: list[Nodes], gpus: float, processes: int) -> float:
         shares = [kind.cpus * gpus / kind.gpus for kind in nodes if kind.gpus]
         share = min(*shares, _MOST_CPUS_FOR_A_GPU) if shares else 1
         return float(math.floor(share)) if share >= 1 else max(0.01, math.floor(share * 100) / 100)
-    largest = max((kind.cpus for kind in nodes), default=1)
+    largest = max((kind.cpus for kind in _without_gpus_on_demand(nodes)), default=1)
     return float(max(1, int(largest) // processes))
 
 

@@ -138,6 +138,10 @@ class Scheduler:
         self._losses[job.folder] = (losses, furthest)
         return losses < _MOST_LOSSES
 
+    def excuse_losses(self) -> None:
+        """A node was taken away, which is no job's fault, however often it happens."""
+        self._losses.clear()
+
     def _is_due(self, what: str, seconds: float) -> bool:
         if due := (now := time.monotonic()) >= self._due[what]:
             self._due[what] = now + seconds

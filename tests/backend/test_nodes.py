@@ -86,6 +86,10 @@ def test_one_trainer_spans_both_nodes_on_s3_and_can_be_watched(lab, features, tm
     status = json.loads(lab.hub.ray_ood("status", out, "--json").check())
     assert (status["state"], list(status["jobs"])) == ("running", ["erm trial 0"])
 
+    # Ray Train would restart the workers by itself, with no work to take, and so hang.
+    worker.preempt(worker.processes("--raylet_socket_name")[0])
+    until(lambda: "Lost erm trial 0" in command.output, "the preemption to be seen", 120)
+
     assert command.kill(signal.SIGTERM) == 143
     assert "the same command continues" in command.output
     lab.copy(out, tmp_path / "fetched")
@@ -97,6 +101,7 @@ def test_one_trainer_spans_both_nodes_on_s3_and_can_be_watched(lab, features, tm
     for file in filter(Path.is_file, written):
         assert not any(key.encode() in file.read_bytes() for key in (lab.secret, lab.token)), file
     until(lambda: not head.processes("RayTrainWorker", "JobTrial"), "its processes to end")
+    lab.boot("worker").start_ray()
 
 
 def test_a_folder_that_is_not_shared_is_refused_before_any_trial(lab):

@@ -5,13 +5,18 @@ import os
 import shutil
 import threading
 
+import numpy as np
 import pandas as pd
 import psutil
 import pytest
+import torch
+from safetensors.numpy import load
 
 import ray_ood
+from ray_ood.config.sections import ResourceSettings
 from ray_ood.io.storage import Folder
 from ray_ood.search import scheduler as sweep
+from tests.lab import until
 from tests.support import ROOT, tune_here
 
 pytestmark = pytest.mark.slow
@@ -71,11 +76,14 @@ def test_tune_finds_what_one_process_finds_and_survives_failures(
 def test_a_busy_cluster_is_not_waited_for_for_ever(ray_cluster, experiment, tmp_path):
     import ray
 
+    table = ray.util.placement_group_table
     group = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
     ray.get(group.ready(), timeout=120)
     try:
         with pytest.raises(ray_ood.UserError, match="No trial could start"):
             ray_ood.tune(experiment, out=tmp_path, overrides=["resources.wait_minutes=0.02"])
+        # A request that was left behind would make an autoscaler start nodes for nothing.
+        until(lambda: not [g for g in table().values() if g["state"] == "PENDING"], "it", 30)
     finally:
         ray.util.remove_placement_group(group)
 
@@ -125,3 +133,26 @@ def test_a_trainers_workers_stay_warm_until_one_raises(ray_cluster, tmp_path):
     everything = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
     assert everything.wait(60)
     ray.util.remove_placement_group(everything)
+
+
+def test_embedding_outlives_the_loss_of_an_actor(ray_cluster, features, tmp_path, capsys):
+    from ray_ood.backend.embedder import embed_on_ray_data
+
+    class DiesOnce:
+        """Stands for an `Embedding` and its backbone, which dies at its first block of two rows."""
+
+        dataset, device = features, torch.device("cpu")
+
+        def frozen(self, gpus):
+            return self
+
+        def start(self, inputs):
+            if len(inputs) == 2 and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os._exit(1)
+            return lambda: {"rows": np.full((1, 1), len(inputs), np.float32)}
+
+    blocks = [("train", np.arange(rows), None) for rows in (1, 2)]
+    found = sorted(embed_on_ray_data(DiesOnce(), blocks, ResourceSettings()))
+    assert [(place, load(views)["rows"].item()) for place, views in found] == [(0, 1), (1, 2)]
+    assert "Lost a worker" in capsys.readouterr().err
