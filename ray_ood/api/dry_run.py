@@ -1,19 +1,22 @@
 """`tune --dry-run`: everything but the search itself, and an estimate of that."""
 
 import importlib
+import math
+import os
 import time
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
-import torch
-
+from ray_ood.backend.nodes import capacity, is_joined, launcher_nodes
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.labels import SUMMARY
-from ray_ood.groups.finders import FINDERS, View
-from ray_ood.groups.inference import backbone_for_views, inference_on
+from ray_ood.errors import UserError
+from ray_ood.groups.finders import FINDERS, SPLITS, View, probe
+from ray_ood.groups.inference import backbone_for_views
 from ray_ood.methods.xrm import TwinSettings
 from ray_ood.models.embedding import Embedding
-from ray_ood.models.hardware import own_threads, pick_device
+from ray_ood.models.hardware import local_cpus, own_threads, pick_device, usable_gpus
 from ray_ood.reporting.terminal.tables import duration, new_table, say, show
 from ray_ood.runs import WINNER, WINNER_FORMAT
 from ray_ood.runs.experiment import Experiment
@@ -25,7 +28,9 @@ from ray_ood.search.estimate import (
     study_cost,
     with_stand_in,
 )
+from ray_ood.search.node_hours import most_node_hours, most_seconds
 from ray_ood.search.preflight import check_studies
+from ray_ood.search.resources import Layout, Nodes, layout_of
 from ray_ood.search.steps import Prepared
 from ray_ood.training.forward import DistContext
 
@@ -33,13 +38,13 @@ from ray_ood.training.forward import DistContext
 def estimate_search(prepared: Prepared) -> dict[str, Any]:
     """Building each model fetches its weights. Nothing is written to the run."""
     experiment, dataset, run = prepared.experiment, prepared.dataset, prepared.run
-    layout, restart = prepared.layout, prepared.request.restart
+    (nodes, layout), restart = _cluster(prepared), prepared.request.restart
     embed = experiment.embed
     embedding = embed and Embedding(dataset, embed.backbone, embed.max_tokens)
     if embedding and not embedding.rows_left():
         dataset, embedding = embedding.write(), None
     kept = run.kept(experiment, None if embedding else dataset.manifest, restart)
-    distributed = DistContext(device=pick_device(layout.gpus if torch.cuda.is_available() else 0))
+    distributed = DistContext(device=pick_device(layout.gpus if usable_gpus() else 0))
     kinds = [kind for kind in experiment.kinds_of_groups if not run.groups(kind).has(SUMMARY)]
     # Groups are inferred from a backbone's features, also where the trials read the raw inputs.
     backbone = backbone_for_views(experiment, dataset) if kinds else None
@@ -65,7 +70,7 @@ def estimate_search(prepared: Prepared) -> dict[str, Any]:
             seeds = folder.read_json(WINNER, WINNER_FORMAT)["seeds_asked"]
         return len(stored_records(run.jobs(name))), seeds
 
-    with own_threads(layout.cpus) as threads:
+    with own_threads(min(layout.cpus, local_cpus())) as threads:
         before, (found, groups) = (
             with_stand_in(embedding, distributed, costs) if embedding else (0.0, costs(dataset))
         )
@@ -87,20 +92,44 @@ def estimate_search(prepared: Prepared) -> dict[str, Any]:
         if cost.seed_seconds:
             work = "fresh seeds" if cost.seeds else "averaging"
             table.add_row(f"{name}, {work}", f"{cost.seeds:,}", steps, duration(cost.seed_seconds))
-    device = "GPU" if distributed.device.type == "cuda" else f"CPU, using {threads} thread(s)"
+    device = "GPU" if distributed.device.type != "cpu" else f"CPU, using {threads} thread(s)"
     show(f"Estimated from a few steps on this machine's {device}", table)
     say(f"\nAbout {duration(seconds)} in total, with {processes} process(es) working at a time.")
-    if layout.gpus and distributed.device.type != "cuda":
+    searching = most_seconds(experiment, found, layout.concurrency)
+    hours = most_node_hours(layout, nodes, searching, before, sum(groups.values()))
+    each = ", ".join(
+        f"{_rounded_up(taken)} of type {name}" for name, taken in hours.items() if name
+    )
+    say(f"At most {_rounded_up(sum(hours.values()))} node-hours{f': {each}' if each else ''}.")
+    if layout.gpus and distributed.device.type == "cpu":
         say("This machine has no GPU. The trials will run on GPUs, so expect them to be faster.")
     say(f"All checks passed, and the data and weights are ready. {run.folder} was not changed.")
     studies = {name: asdict(cost) for name, cost in found.items()}
     return {
         "dry_run": True,
         "seconds": seconds,
+        "node_hours": sum(hours.values()),
         "embedding_seconds": before,
         "inference_seconds": sum(groups.values()),
         "studies": studies,
     }
+
+
+def _cluster(prepared: Prepared) -> tuple[list[Nodes], Layout]:
+    """Before a cluster exists, `RAY_OOD_CLUSTER_FILE` can name the file that will start it."""
+    file = os.environ.get("RAY_OOD_CLUSTER_FILE")
+    if not file or is_joined() or not prepared.experiment.resources.ray:
+        return capacity(), prepared.layout
+    if not (nodes := launcher_nodes(Path(file))):
+        raise UserError(
+            f"RAY_OOD_CLUSTER_FILE names {file}, which is no cluster file with node types. Name "
+            "one such as clusters/gpu.yaml, or unset the variable."
+        )
+    return nodes, layout_of(prepared.experiment, nodes)
+
+
+def _rounded_up(hours: float) -> str:
+    return f"{math.ceil(hours * 10) / 10:,.1f}"
 
 
 def _inference_seconds(kind: str, experiment: Experiment, timed: Dataset, real: Dataset) -> float:

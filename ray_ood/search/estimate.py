@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ray_ood.config.sections import HEADS
+from ray_ood.config.sections import HEADS, SearchSettings
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.manifest import Description, Inputs
 from ray_ood.data.writer import Rows, Source, write_dataset
@@ -25,6 +25,7 @@ from ray_ood.methods.xrm import MOST_ROWS
 from ray_ood.models.backbones.base import FrozenBackbone, to_device
 from ray_ood.models.embedding import Embedding
 from ray_ood.runs.experiment import Experiment
+from ray_ood.search import finalists
 from ray_ood.search.resources import wave_size
 from ray_ood.training.family import family_of
 from ray_ood.training.forward import DistContext, SplitForward
@@ -53,6 +54,9 @@ class Cost:
     seconds: float
     seeds: int
     seed_seconds: float
+    # If nothing is pruned or packed: the trainings that are left, and the seconds of the longest.
+    most_trainings: int
+    longest_seconds: float
 
 
 @dataclass(frozen=True)
@@ -142,8 +146,7 @@ def _job(
         loop.learner.begin(stage)
         for step, forward in loop.batches(index, range(length)):
             loop.backward(stage, step, forward)
-            for optimizer in loop.learner.optimizers:
-                optimizer.step(step.index, length)
+            loop.learner.step(step.index, length)
             yield
 
     def evaluations() -> Iterator[object]:
@@ -198,7 +201,21 @@ def study_cost(
     if left or seeds or seeds_done is None:
         jobs += math.ceil((search.average - 1) / limit) * (search.seeds + 1)
     final_seeds = jobs * (alone.training + alone.fitting)
-    return Cost(left, alone.steps, searching + final_seeds, seeds, final_seeds)
+    most = left + (search.average * (search.seeds + 1) if left or jobs else 0)
+    most += most and _most_finalist_trainings(budget, search.finalists)
+    longer = max(_rows_trained(t, real) for t in study.extremes()) / _rows_trained(trial, real)
+    longest = alone.training * max(1, longer) + alone.fitting
+    return Cost(left, alone.steps, searching + final_seeds, seeds, final_seeds, most, longest)
+
+
+def _rows_trained(trial: TrialConfig, dataset: Dataset) -> int:
+    rows = dataset.rows("train")
+    return trial.training.total_steps(rows) * trial.training.rows_per_batch(rows)
+
+
+def _most_finalist_trainings(budget: int, asked: int | None) -> int:
+    affordable = int(finalists.SHARE_OF_STEPS * (budget + SearchSettings().seeds))
+    return math.prod(finalists.shape(budget, affordable, asked))
 
 
 def with_stand_in(
