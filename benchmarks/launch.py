@@ -50,14 +50,12 @@ def _serve_ssh(node: Node, key: Path) -> None:
 
 
 def _cluster_file(lab: Lab, key: Path) -> Path:
-    """clusters/machines.yaml with the lines that a user fills in, and without `ray stop`."""
+    """clusters/machines.yaml with the lines that a user fills in."""
     text = (ROOT / "clusters/machines.yaml").read_text()
     config = yaml.safe_load(text.replace("/mnt/shared/ray-ood", str(lab.folder / "shared")))
     head, worker = lab.nodes["head"].address, lab.nodes["worker"].address
     config["provider"] |= {"head_ip": head, "worker_ips": [worker]}
     config["auth"] = {"ssh_user": "root", "ssh_private_key": str(key)}
-    for commands in ("head_start_ray_commands", "worker_start_ray_commands"):
-        config[commands].remove("ray stop")
     (lab.folder / "machines.yaml").write_text(yaml.safe_dump(config))
     return lab.folder / "machines.yaml"
 
@@ -93,6 +91,6 @@ def measure(bench: Bench) -> Iterator[Result]:
         began, out = time.monotonic(), lab.folder / "shared/runs/job"
         laptop.start("ray", "dashboard", file, **here)
         until(lambda: ":8265" in laptop.run("ss", "-Hltn"), "the dashboard's tunnel")
-        line = ["ray", "job", "submit", "--address", "http://127.0.0.1:8265", "--working-dir", "."]
-        line += ["--", "python", "tune_waterbirds.py", *arguments, "--out", out]
+        line = ["ray", "job", "submit", "--address", "http://127.0.0.1:8265"]
+        line += ["--", "python", "ray-ood/tune_waterbirds.py", *arguments, "--out", out]
         yield result("ray job submit", began, laptop.run(*line, **here), out)

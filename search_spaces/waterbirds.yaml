@@ -17,4 +17,4 @@ optimizer:
   weight_decay: {loguniform: [1e-5, 0.1], default: 1e-4}
 training: {epochs: 300, batch_size: 64, evaluations: 150}
 search: {trials: 16, select: worst_group, seeds: 3}
-resources: {workers: 2}
+resources: {workers: 2}  # Two GPUs a trial: those of one node, wherever a node has two.
