@@ -12,8 +12,8 @@ from ray_ood.backend.nodes import capacity, is_joined, launcher_nodes
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.labels import SUMMARY
 from ray_ood.errors import UserError
-from ray_ood.groups.finders import FINDERS, SPLITS, View, probe
-from ray_ood.groups.inference import backbone_for_views
+from ray_ood.groups.finders import FINDERS, View
+from ray_ood.groups.inference import backbone_for_views, inference_on
 from ray_ood.methods.xrm import TwinSettings
 from ray_ood.models.embedding import Embedding
 from ray_ood.models.hardware import local_cpus, own_threads, pick_device, usable_gpus
