@@ -21,18 +21,13 @@ from ray_ood.reporting.terminal.tables import duration, new_table, say, show
 from ray_ood.runs import WINNER, WINNER_FORMAT
 from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.trial_log import stored_records
-from ray_ood.search.estimate import (
-    TIMED_REPEATS,
-    Cost,
-    fitted_rows_ratio,
-    study_cost,
-    with_stand_in,
-)
+from ray_ood.search.estimate import Cost, study_cost, with_stand_in
 from ray_ood.search.node_hours import most_node_hours, most_seconds
 from ray_ood.search.preflight import check_studies
 from ray_ood.search.resources import Layout, Nodes, layout_of
 from ray_ood.search.steps import Prepared
 from ray_ood.training.forward import DistContext
+from ray_ood.training.timing import TIMED_REPEATS, fitted_rows_ratio
 
 
 def estimate_search(prepared: Prepared) -> dict[str, Any]:

@@ -8,13 +8,14 @@ import ray
 from ray import tune
 
 from ray_ood.backend.nodes import require
+from ray_ood.backend.placement import Placement, granted_device
 from ray_ood.backend.progress import running_leaders
 from ray_ood.data.feed import read_ahead
 from ray_ood.data.manifest import MANIFEST
 from ray_ood.io.console import print_event
 from ray_ood.io.events import listening
 from ray_ood.io.storage import Folder
-from ray_ood.models.hardware import keep_freed_memory, pick_device, use_threads
+from ray_ood.models.hardware import keep_freed_memory, use_threads
 from ray_ood.runs.leaderboard import leaderboard
 from ray_ood.runs.records import RECORDS, read_records
 from ray_ood.search.jobs import Fault, Job, TrainJob
@@ -51,11 +52,9 @@ class JobTrial(tune.Trainable):
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> Any:
-        layout: Layout = config["layout"]
-        # Around a TorchTrainer the trial only waits. A core reserved for it would be missed by the
-        # workers, for ever on a small machine; but Tune refuses a request for nothing at all.
-        own = {"memory": 1.0} if layout.workers else {"CPU": layout.cpus, "GPU": layout.gpus}
-        return tune.PlacementGroupFactory([own])
+        placement: Placement = config["placement"]
+        selectors = [placement.selector] if placement.selector else None
+        return tune.PlacementGroupFactory([placement.bundle], bundle_label_selector=selectors)
 
     def setup(self, config: dict[str, Any]) -> None:
         self.events: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
@@ -83,7 +82,8 @@ class JobTrial(tune.Trainable):
     def run_job(self, config: dict[str, Any]) -> None:
         fault = None
         try:
-            self._train(job := ray.cloudpickle.loads(config["job"]), config["layout"])
+            job = ray.cloudpickle.loads(config["job"])
+            self._train(job, config["layout"], config["placement"])
             _print_scores(job)
         except Exception as error:  # One trial's fault must not stop the others.
             fault = Fault.of(error)
@@ -93,7 +93,7 @@ class JobTrial(tune.Trainable):
         finally:
             self.events.put({"done": True, "fault": fault})
 
-    def _train(self, job: Job, layout: Layout) -> None:
+    def _train(self, job: Job, layout: Layout, placement: Placement) -> None:
         print(job.description, flush=True)
         shown = None
 
@@ -108,7 +108,7 @@ class JobTrial(tune.Trainable):
 
         if not layout.workers:
             keep_freed_memory()
-            distributed = DistContext(device=pick_device(layout.gpus))
+            distributed = DistContext(device=granted_device(layout.gpus))
             read = read_ahead(use_threads(layout.cpus))
             _run_in_sight(job, JobContext(distributed, read, report))
             return
@@ -117,5 +117,7 @@ class JobTrial(tune.Trainable):
 
             # Ray Train is given no checkpoint, so its own files need no shared storage.
             storage = Folder.at(self.logdir)
-            self.trainer = WarmTrainer(layout.workers, layout.cpus, layout.gpus, storage)
+            self.trainer = WarmTrainer(
+                layout.workers, layout.cpus, layout.gpus, storage, **placement.scaling
+            )
         self.trainer.run(lambda context: _run_in_sight(job, context), report)
