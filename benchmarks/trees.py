@@ -36,16 +36,24 @@ def our_answers(case: Case, bench: Bench, overrides: dict | None = None) -> Answ
 def _describe(answers: Answers, label: np.ndarray, groups: np.ndarray) -> str:
     correct = answers.prediction == label
     text = f"worst group {worst_group(correct, groups):.1%}, accuracy {correct.mean():.1%}"
-    return text if answers.score is None else f"{text}, AUROC {roc_auc_score(label, answers.score):.1%}"
+    return (
+        text
+        if answers.score is None
+        else f"{text}, AUROC {roc_auc_score(label, answers.score):.1%}"
+    )
 
 
-def _lead(ours: np.ndarray, theirs: np.ndarray, groups: np.ndarray, units: np.ndarray) -> np.ndarray:
+def _lead(
+    ours: np.ndarray, theirs: np.ndarray, groups: np.ndarray, units: np.ndarray
+) -> np.ndarray:
     """The 95% interval of the lead in the worst group, over resamples of rows or of patients."""
     generator, units = np.random.default_rng(0), np.unique(units, return_inverse=True)[1]
     leads = []
     for _ in range(_RESAMPLES):
         weight = generator.exponential(size=units.max() + 1)[units]
-        each = (np.bincount(groups, weight * c) / np.bincount(groups, weight) for c in (ours, theirs))
+        each = (
+            np.bincount(groups, weight * c) / np.bincount(groups, weight) for c in (ours, theirs)
+        )
         leads.append(np.subtract(*map(np.min, each)))
     return np.percentile(leads, [2.5, 97.5])
 
@@ -65,14 +73,18 @@ def beside_peers(bench: Bench) -> Iterator[Result]:
         low, high = 100 * _lead(correct["ray-ood"], correct[best], groups, units)
         lead = 100 * (worst_group(correct["ray-ood"], groups) - worst_group(correct[best], groups))
         detail = f"The 95% interval is {low:+.1f} to {high:+.1f}.{''.join(lines)}"
-        yield Result(f"{name}, points ahead of {best}", lead, detail, at_least=round((low - high) / 2, 1))
+        yield Result(
+            f"{name}, points ahead of {best}", lead, detail, at_least=round((low - high) / 2, 1)
+        )
 
 
 def adult(bench: Bench) -> Iterator[Result]:
     """The two commands of reports/adult.md."""
     data, run = bench.folder() / "data", bench.folder()
     source = ("--source", data_folder() / "adult", "--columns", ADULT_COLUMNS)
-    timed("ray_ood", "prepare", "table", *source, "--label=income", "--attribute=sex", "--out", data)
+    timed(
+        "ray_ood", "prepare", "table", *source, "--label=income", "--attribute=sex", "--out", data
+    )
     usage = timed("ray_ood", "tune", data, "--out", run, "resources.ray=false")
     results = json.loads((run / "results.json").read_text())
     name = results["recommended"]
@@ -91,7 +103,17 @@ def scale(bench: Bench) -> Iterator[Result]:
         timed("ray_ood", "prepare", "table", "--source", source, *roles)
         options = ("--method=rcsv", "search.seeds=0", "search.trials=1", "model.name=trees")
         before = sum(os.times()[2:4])
-        usage = timed("ray_ood", "tune", folder / "data", "--out", folder / "run", "resources.ray=false", *options)
+        usage = timed(
+            "ray_ood",
+            "tune",
+            folder / "data",
+            "--out",
+            folder / "run",
+            "resources.ray=false",
+            *options,
+        )
         costs.append((usage.seconds, sum(os.times()[2:4]) - before, usage.megabytes))
     detail = "; ".join(f"{s:.0f} s, {cpu:.0f} CPU-s and {mb:,.0f} MB" for s, cpu, mb in costs[::-1])
-    yield Result("tune, ten times the rows, time", costs[1][0] / costs[0][0], f"{detail}.", at_most=12)
+    yield Result(
+        "tune, ten times the rows, time", costs[1][0] / costs[0][0], f"{detail}.", at_most=12
+    )

@@ -33,8 +33,9 @@ MEANINGS = {
     "already holds features is used as it is.",
     "embed.max_tokens": "Cut texts at this many tokens. If unset, the "
     "[whole text](backbones.md#long-texts) is read.",
-    "model.name": "`linear`, `mlp`, `cnn`, [`trees`](trees.md), [your own class](extending.md#a-model), or a "
-    "[backbone](backbones.md) to fine-tune under a new linear head.",
+    "model.name": "`linear`, `mlp`, `cnn`, [`trees`](trees.md), "
+    "[your own class](extending.md#a-model), or a [backbone](backbones.md) to fine-tune under a "
+    "new linear head.",
     "model.view": "Which [view](backbones.md#views) of the backbone's output the head reads. If "
     "unset, the first.",
     "model.standardize": "Scale features by the mean and standard deviation of the training rows.",
@@ -83,8 +84,8 @@ MEANINGS = {
     "unset, as many as a quarter more steps pay for. 1 takes the best trial.",
     "search.average": "Try the [average of this many best trials]"
     "(methods.md#better-winners-from-the-same-trials) as the winner.",
-    "search.ablation_seeds": "[Measure what each setting is worth](effects.md#measuring-them) on this "
-    "many seeds.",
+    "search.ablation_seeds": "[Measure what each setting is worth](effects.md#measuring-them) on "
+    "this many seeds.",
     "search.seed": "Seeds Optuna's sampler and the inference of groups.",
     "search.prune": "[Stop weak trials early](speed.md#early-stopping).",
     "search.stop_on_ties": "End a study once [most of its trials tie]"

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from ray_ood.api.audit import audit
     from ray_ood.api.catalogue import catalogue
     from ray_ood.api.check import check
-    from ray_ood.api.estimator import RobustClassifier
     from ray_ood.api.diagnose import diagnose
+    from ray_ood.api.estimator import RobustClassifier
     from ray_ood.api.export import export
     from ray_ood.api.predict import load, predict
     from ray_ood.api.prepare import embed, prepare

@@ -10,7 +10,15 @@ import numpy as np
 from ray_ood.data.dataset import Dataset
 from ray_ood.groups import simple_views
 from ray_ood.groups.finders import FINDERS, Finding, View, guessed_classes
-from ray_ood.groups.shortcuts import MOST_COSINE, SPLITS, STRONG, Sample, probe, spread_over_classes, strength
+from ray_ood.groups.shortcuts import (
+    MOST_COSINE,
+    SPLITS,
+    STRONG,
+    Sample,
+    probe,
+    spread_over_classes,
+    strength,
+)
 from ray_ood.training.study import InferenceSettings
 
 # A vision transformer's mean patch sees the background better than the object.

@@ -209,4 +209,6 @@ def _colours(source: Dataset) -> SimpleView:
         return np.asarray(torch.cat([*whole, cells.flatten(1)], 1) / 255)
 
     width = encode(source.stored("train", np.arange(1))).shape[1]
-    return SimpleView("colours", encode, source, [Part(np.arange(width), None, _LEAST_GAIN_OF_A_COLOUR)])
+    return SimpleView(
+        "colours", encode, source, [Part(np.arange(width), None, _LEAST_GAIN_OF_A_COLOUR)]
+    )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _LONGEST, _KEPT = 1000, 100
-# The lists of METRICS that grow with the data, with the score by which their worst are known, if any.
+# The lists of METRICS that grow with the data, and the score that ranks their entries, if any.
 _LISTS = {
     "groups": "accuracy",
     "environments": "accuracy",

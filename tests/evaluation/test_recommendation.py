@@ -41,7 +41,9 @@ def test_the_simpler_leader_is_taken_only_where_the_lead_is_small_and_chance(lea
 def test_a_simpler_study_over_the_limit_is_never_taken():
     limit, rate = {"limit": {"equalized_odds": 0.03}}, {"selection_rate": 0.5}
     gaps = {"erm": 0.031, "rcsv": 0.02}
-    studies = [study(m, "accuracy", 0.8, equalized_odds=gap, **rate) | limit for m, gap in gaps.items()]
+    studies = [
+        study(m, "accuracy", 0.8, equalized_odds=gap, **rate) | limit for m, gap in gaps.items()
+    ]
     assert decide(studies)[0][0] == "rcsv"
 
 

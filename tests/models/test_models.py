@@ -41,7 +41,9 @@ def assert_trains_and_reloads(model, dataset, folder):
     assert (
         any(name.startswith("encoder") for name in moved) == loop.learner.method.task.encoder_learns
     )
-    assert any("running_" in name for name in moved) == model["name"].endswith(("resnet", "resnet18"))
+    assert any("running_" in name for name in moved) == model["name"].endswith(
+        ("resnet", "resnet18")
+    )
 
     save_model(Folder.at(folder), loop.learner.model, after, trial.model, dataset.manifest)
     inputs = to_device(dataset.inputs("test", np.arange(3)), CPU)

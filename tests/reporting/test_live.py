@@ -96,7 +96,11 @@ def test_the_dashboard_and_the_watched_page_follow_a_search(browser, allow, tmp_
         browser.get(f"{dashboard}/api/authentication_mode")
         browser.add_cookie({"name": "ray-authentication-token", "value": token})
         browser.get(f"{dashboard}/#/jobs/{job['job_id']}")
-        import time; time.sleep(25); browser.save_screenshot("/tmp/scratch/watch/dash0.png"); print(browser.execute_script("return document.body.innerText"))
+        import time
+
+        time.sleep(25)
+        browser.save_screenshot("/tmp/scratch/watch/dash0.png")
+        print(browser.execute_script("return document.body.innerText"))
         shows(f"3 of {TRIALS} trials have ended. The best, by validation")
         log = browser.execute_script("return document.body.textContent")
         assert " ".join(line.split()) in " ".join(log.split())
