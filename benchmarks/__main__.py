@@ -5,6 +5,8 @@ from pathlib import Path
 import ray_ood
 from benchmarks import (
     audit,
+    clusters,
+    cues,
     effects,
     embedding,
     fairness,
@@ -15,8 +17,10 @@ from benchmarks import (
     machine,
     memory,
     precision,
+    recommendation,
     search,
     tables,
+    trees,
     trials,
     unchanged,
     warm_start,
@@ -46,13 +50,27 @@ BENCHMARKS = {
     "continuing": trials.continuing,
     "tables": tables.measure,
     "wide": tables.wide,
+    "adult": trees.adult,
+    "peers": trees.beside_peers,
+    "trees-scale": trees.scale,
     "limit": fairness.limit,
     "estimator": fairness.estimator,
+    "cues": cues.planted,
+    "dropped": cues.dropped,
+    "slices": cues.noise,
+    "real-cues": cues.real,
+    "bird-cues": cues.birds,
+    "diagnose-time": cues.speed,
+    "planted": recommendation.planted,
+    "clean": recommendation.clean,
+    "unopposed": recommendation.unopposed,
     "audit": audit.measure,
     "busy": machine.busy,
     "sigterm": machine.sigterm,
     "faults": faults.measure,
     "launch": launch.measure,
+    "preemption": clusters.preemption,
+    "slurm": clusters.slurm,
     "unchanged": unchanged.measure,
 }
 
@@ -64,14 +82,14 @@ def main() -> None:
     parser.add_argument("--table", type=Folder.at, help="a prepared table, to add to `winners`")
     parser.add_argument("--case", type=int, action="append", help="of `faults`; default: all")
     parser.add_argument("--commit", default=Bench.commit, help="what `unchanged` compares with")
+    parser.add_argument("--keep", type=Path, help="a folder for the runs; default: a temporary one")
     arguments = parser.parse_args()
     for name in arguments.names:
         if name not in BENCHMARKS:
             raise unknown("benchmark", name, BENCHMARKS)
     with tempfile.TemporaryDirectory() as scratch, cluster.environment({"RAY_ADDRESS": "local"}):
-        bench = Bench(
-            arguments.source, Path(scratch), arguments.table, arguments.case, arguments.commit
-        )
+        (folder := arguments.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        bench = Bench(arguments.source, folder, arguments.table, arguments.case, arguments.commit)
         print(f"{local_cpus()} cores; the targets are for 2.")
         for name in arguments.names or BENCHMARKS:
             for result in BENCHMARKS[name](bench):

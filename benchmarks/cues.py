@@ -1,6 +1,6 @@
 """Whether `diagnose` names planted and real cues, how long it takes, and slices' false alarms.
 
-`--source` is a folder that holds `sst2/`, `adult/`, `mnist/`, `multinli/`, `diabetes/`,
+`RAY_OOD_TEST_DATA` must hold `sst2/`, `adult/`, `mnist/`, `multinli/`, `diabetes/`,
 `bank_marketing/` and `waterbirds/`.
 """
 
@@ -8,13 +8,12 @@ import contextlib
 import io
 import shlex
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import ray_ood
-from benchmarks.harness import Bench, Result, timed
+from benchmarks.harness import Bench, Result, data_folder, timed
 from benchmarks.planted import IMAGES, Case, reporting
 from ray_ood.data.manifest import MANIFEST
 from ray_ood.io.storage import Folder
@@ -38,7 +37,7 @@ def is_planted(case: Case, cue: dict) -> bool:
 
 
 def _first_cue(bench: Bench, case: Case) -> dict:
-    return _quietly(ray_ood.diagnose, case.run(Path(bench.source), bench.scratch))["cues"][0]
+    return _quietly(ray_ood.diagnose, case.run(data_folder(), bench.scratch))["cues"][0]
 
 
 def planted(bench: Bench) -> Iterator[Result]:
@@ -51,7 +50,7 @@ def planted(bench: Bench) -> Iterator[Result]:
 
 def dropped(bench: Bench) -> Iterator[Result]:
     """The recommended model's test accuracy, where the phrase is reversed."""
-    sources, case = Path(bench.source), next(c for c in reporting() if c.agreement == 0.92)
+    sources, case = data_folder(), next(c for c in reporting() if c.agreement == 0.92)
     option, value = shlex.split(_first_cue(bench, case)["flag"])
     runs = {
         "with the phrase": case.run(sources, bench.scratch),
@@ -69,7 +68,7 @@ def dropped(bench: Bench) -> Iterator[Result]:
 
 def noise(bench: Bench) -> Iterator[Result]:
     """Adult's rows, with predictions that are wrong at random; then also in one slice."""
-    people = Case("column", planted=False).rows(Path(bench.source)).drop(columns=["split", "cue"])
+    people = Case("column", planted=False).rows(data_folder()).drop(columns=["split", "cue"])
     alarms, found, covered = 0, 0, 0
     for seed in range(NOISE_RUNS):
         generator = np.random.default_rng(seed)
@@ -104,14 +103,14 @@ def _cues_of(bench: Bench, name: str, recipe: str, **options: object) -> list[di
 
 def birds(bench: Bench) -> Iterator[Result]:
     """The cues are found without the attribute, which then tells what each of them shows."""
-    cues = _cues_of(bench, "waterbirds", "waterbirds", source=Path(bench.source) / "waterbirds")
+    cues = _cues_of(bench, "waterbirds", "waterbirds", source=data_folder() / "waterbirds")
     shown = {cue["name"]: cue["stands_in_for"] for cue in cues if cue["stands_in_for"]}
     detail = "; ".join(f"{name}: {place}" for name, place in shown.items()) + "."
     yield Result("waterbirds: backgrounds shown", len({*shown.values()}), detail, at_least=2)
 
 
 def real(bench: Bench) -> Iterator[Result]:
-    sources = Path(bench.source)
+    sources = data_folder()
     stays = pd.read_csv(
         next((sources / "diabetes").glob("*.csv*")), keep_default_na=False, dtype=str
     )
@@ -138,13 +137,8 @@ def real(bench: Bench) -> Iterator[Result]:
 def speed(bench: Bench) -> Iterator[Result]:
     """Whole commands. `tune` runs without Ray, which is quicker on data this small."""
     for case in (Case("column"), Case("patch"), Case("phrase")):
-        data, run = case.prepare(Path(bench.source), bench.folder()), bench.folder()
+        data, run = case.prepare(data_folder(), bench.folder()), bench.folder()
         tune = timed("ray_ood", "tune", data, "resources.ray=false", "--out", run).seconds
         own = timed("ray_ood", "diagnose", run, "--examples").seconds
         detail = f"{own:.0f} s against {tune:.0f} s."
         yield Result(f"{case.data}: diagnose's time over tune's", own / tune, detail, at_most=1)
-
-
-def measure(bench: Bench) -> Iterator[Result]:
-    for part in (planted, dropped, noise, real, birds):
-        yield from part(bench)

@@ -18,6 +18,7 @@ from ray_ood.api.tune import execute
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.manifest import Description
 from ray_ood.data.writer import Rows, Source, write_dataset
+from ray_ood.errors import UserError
 from ray_ood.io.storage import Folder
 from ray_ood.models.embedding import Embedding
 from ray_ood.runs.experiment import Experiment
@@ -64,6 +65,13 @@ def timed(*arguments: object, environment: Mapping[str, str] | None = None) -> U
             log.seek(0)
             raise RuntimeError(f"{' '.join(line)} failed:\n{log.read()}")
     return Usage(time.perf_counter() - started, peak / 1e6)
+
+
+def data_folder() -> Path:
+    """The folder that holds `adult/`, `sst2/` and the other public datasets."""
+    if folder := os.environ.get("RAY_OOD_TEST_DATA"):
+        return Path(folder)
+    raise UserError("Set RAY_OOD_TEST_DATA to the folder that holds adult/ and the other datasets.")
 
 
 def search_here(experiment: Experiment, out: Folder) -> dict:

@@ -1,18 +1,17 @@
 """How the recommended model fares without attributes: with a shortcut, and with none.
 
-For `planted` and `clean`, `--source` is a folder that holds `sst2/`, `adult/` and `mnist/`.
+For `planted` and `clean`, `RAY_OOD_TEST_DATA` must hold `sst2/`, `adult/` and `mnist/`.
 """
 
 import contextlib
 import io
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 import ray_ood
-from benchmarks.harness import Bench, Result
+from benchmarks.harness import Bench, Result, data_folder
 from benchmarks.planted import TABLE, Case, reporting
 from ray_ood.data.manifest import MANIFEST, Description
 from ray_ood.data.writer import Rows, Source, write_dataset
@@ -31,7 +30,7 @@ def results_of(bench: Bench, case: Case, attribute: bool = False) -> dict:
     overrides = SHORT | (_ON_A_TABLE if case.kind in TABLE else {})
     with contextlib.redirect_stdout(io.StringIO()):
         if not (data / MANIFEST).exists():
-            case.prepare(Path(bench.source), data, attribute)
+            case.prepare(data_folder(), data, attribute)
         if not (run / RESULTS).exists():
             methods = _TOLD if attribute else _BLIND
             ray_ood.tune(data, out=run, methods=methods, overrides=overrides)

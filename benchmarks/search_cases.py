@@ -5,27 +5,20 @@ The folder that `RAY_OOD_TEST_DATA` names must hold the UCI files of `adult/` an
 
 import contextlib
 import io
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from sklearn import datasets
 
 import ray_ood
-from benchmarks.harness import Bench, search_here
+from benchmarks.harness import Bench, data_folder, search_here
+from benchmarks.table_peers import ADULT_COLUMNS
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.manifest import MANIFEST
-from ray_ood.errors import UserError
 from ray_ood.io.storage import Folder, cache_folder
 from ray_ood.runs.experiment import Experiment
 from ray_ood.search.plan import Plan
-
-_ADULT_COLUMNS = (
-    "age,workclass,fnlwgt,education,education-num,marital-status,occupation,relationship,race,sex,"
-    "capital-gain,capital-loss,hours-per-week,native-country,income"
-)
 
 
 @dataclass(frozen=True)
@@ -68,9 +61,7 @@ def _prepared(name: str, kind: str, source: str = "", **options: Any) -> Callabl
     def data(bench: Bench) -> Dataset:
         folder = cache_folder() / "search-cases" / name
         if not folder.has(MANIFEST):
-            if source and "RAY_OOD_TEST_DATA" not in os.environ:
-                raise UserError(f"Set RAY_OOD_TEST_DATA to a folder that holds {source}.")
-            path = Path(os.environ["RAY_OOD_TEST_DATA"], source) if source else None
+            path = data_folder() / source if source else None
             with contextlib.redirect_stdout(io.StringIO()):
                 ray_ood.prepare(kind, source=path, out=folder.uri, **options)
         return Dataset.open(folder)
@@ -90,7 +81,7 @@ CASES = {
                 "adult",
                 label="income",
                 attribute="sex",
-                columns=_ADULT_COLUMNS.split(","),
+                columns=ADULT_COLUMNS.split(","),
             ),
         ),
         Case(

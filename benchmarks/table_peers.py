@@ -1,6 +1,5 @@
 """Three public tables with fixed splits, and what a data scientist would run on them instead."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +13,7 @@ from fairlearn.reductions import EqualizedOdds, ExponentiatedGradient
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 import ray_ood
+from benchmarks.harness import data_folder
 
 ADULT_COLUMNS = (
     "age,workclass,fnlwgt,education,education-num,marital-status,occupation,relationship,race,sex,"
@@ -44,12 +44,6 @@ class Case:
         options: dict[str, Any] = {role: role for role in roles} | {"category": categories}
         ray_ood.prepare("table", source=self.inputs.assign(**roles), out=out, **options)
         return str(out)
-
-
-def data_folder() -> Path:
-    if folder := os.environ.get("RAY_OOD_TEST_DATA"):
-        return Path(folder)
-    raise SystemExit("Set RAY_OOD_TEST_DATA to the folder of adult/, diabetes/, bank_marketing/.")
 
 
 def _with_categories(table: pd.DataFrame, codes: list[str] | None = None) -> pd.DataFrame:

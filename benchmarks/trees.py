@@ -9,14 +9,13 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 import ray_ood
-from benchmarks.harness import Bench, Result, timed
+from benchmarks.harness import Bench, Result, data_folder, timed
 from benchmarks.table_peers import (
     ADULT_COLUMNS,
     CASES,
     PEERS,
     Answers,
     Case,
-    data_folder,
     groups_of,
     worst_group,
 )

@@ -99,7 +99,7 @@ MEANINGS = {
     "inference.select_by": "Which groups the rules `inferred_groups` and "
     "`expected_inferred_groups` use. If unset, the first `groups` in the file, or `weak_view`.",
     "inference.fallback": "The rule to select by if those groups "
-    "[mark no shortcut](inferred-groups.md#groups-that-mark-no-shortcut).",
+    "[mark no shortcut](inferred-groups.md#the-shortcut-test).",
     "inference.decay": "The weight decay of the `weak_view` head. In scikit-learn's terms it is "
     "1 / (C * rows).",
     "inference.xrm": "The settings of [XRM's twins](methods.md#xrm), such as `{twin_steps: 1000}`.",
@@ -110,7 +110,8 @@ MEANINGS = {
     "softmax.",
     "decision.threshold": "Predict the positive class from this probability upwards. A metric's "
     "name takes the threshold that maximises it on validation: `worst_group`, `group_mean`, "
-    "`worst_class`, `class_mean` (Youden's J) or `accuracy`.",
+    "`worst_class`, `class_mean` (Youden's J) or `accuracy`. `per_attribute` fits "
+    "[one for each attribute](fairness.md#a-threshold-for-each-attribute).",
     "decision.sensitivity": "Take the threshold that reaches this sensitivity on validation with "
     "the best specificity.",
     "decision.specificity": "Take the threshold that reaches this specificity on validation with "
