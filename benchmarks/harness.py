@@ -87,8 +87,8 @@ class Bench:
     table: Folder | None = None
     # The cases of `faults` to run. Default: all.
     cases: list[int] | None = None
-    # What `unchanged` compares the working tree with. Default: the latest release.
-    commit: str = "1e17204"
+    # What `unchanged` compares the working tree with.
+    commit: str = "HEAD"
 
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))

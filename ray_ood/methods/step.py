@@ -56,6 +56,8 @@ class Step:
     map
         Apply a function to the rows, with gradients. The function is given some of the rows at a
         time, so its output for one row must not depend on another.
+    distinct_rows
+        Return the distinct ids in one of the `parts`, and each row's place among them.
     noise
         Return standard normal draws for each row, which are the same on resuming.
 

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ray_ood.config.files import merge_section
+from ray_ood.config.plugins import is_plugin
 from ray_ood.config.sections import TREES, ModelSettings
 from ray_ood.data.dataset import Dataset
 from ray_ood.errors import UserError
 from ray_ood.evaluation.selection import RULES
 from ray_ood.evaluation.support import Support
 from ray_ood.io.events import note
+from ray_ood.methods import METHODS
 from ray_ood.models.hardware import own_threads
 from ray_ood.runs.experiment import Experiment
 from ray_ood.search.choices import Choice, on_a_table, on_trees
@@ -102,7 +104,9 @@ def with_fallbacks(
         return document
     network = on_a_table(dataset.rows("train"), "mlp", len(dataset.manifest.classes))
     studies = {}
-    for name in {**entries, **moved}:
+    # The shared sections move into the studies, so those that only the command names need one too.
+    added = [name for name in methods or () if name in METHODS or is_plugin(name)]
+    for name in dict.fromkeys([*entries, *added]):
         entry, shared = dict(entries.get(name) or {}), network if name in moved else document
         for section in SECTIONS:
             own = entry.get(section) or {}

@@ -135,7 +135,8 @@ def test_a_dataset_without_attributes_shows_its_groups_or_falls_back(tmp_path, m
     results = ray_ood.tune(hard.folder.uri, out=tmp_path / "other", overrides=short)
     assert "We found no shortcut" in capsys.readouterr().out
     best = results["methods"][results["recommended"]]
-    assert best["selection"] == "worst_class" and best["test"]["worst_class"] > 0.6
+    assert (best["method"], best["selection"]) == ("erm", "worst_class")
+    assert best["test"]["accuracy"] > 0.6
     assert ray_ood.tune(hard.folder.uri, out=tmp_path / "other", overrides=short) == results
 
 

@@ -59,7 +59,7 @@ def test_a_check_catches_a_method_that_breaks_it(check, loss, message, home, tmp
 def test_the_command_passes_the_example_and_names_what_another_method_breaks(tmp_path):
     example = f"{ROOT}/examples/own_method.py:SpectralDecoupling"
     results = ray_ood.check(example, ["strength=0.01"], workers=0)
-    assert list(results.values()) == ["yes"] * 5 + ["does not apply"]
+    assert list(results.values()) == ["yes"] * 5 + ["does not apply", "yes"]
     result = CliRunner().invoke(app, ["check", faulty(tmp_path, "losses.mean(-1) / self.calls")])
     assert "failed these checks: resumes exactly." in str(result.exception)
     assert "agrees on 2 workers: not tried" in result.output

@@ -71,7 +71,7 @@ def test_names_come_from_the_current_data_and_the_cache_holds_none(bert, cache, 
     benchmark = cache / "datasets" / f"waterbirds-{'b' * 16}"
     benchmark.mkdir(parents=True)
     real = prepared(reviews(), tmp_path / "real")
-    shutil.copytree(real.folder.uri, left)
+    shutil.copytree(real.folder.uri, left, ignore=shutil.ignore_patterns("prepare.json"))
     annotated = shutil.copytree(left, left.with_name(f"{'c' * 16}-{'b' * 16}"))
     (annotated / "notes.txt").write_text("mine")
     first = Embedding(real, bert).write()

@@ -85,7 +85,9 @@ def keys(value):
 def assert_has_keys(now, then):
     """A key that was null may hold keys of its own now."""
     now = keys(now)
-    assert not [key for key in keys(then) if not any(f"{k}/".startswith(f"{key}/") for k in now)]
+    # The release's docs do not show the measures of the shortcut test.
+    then = [key for key in keys(then) if "/probe/worst_" not in key]
+    assert not [key for key in then if not any(f"{k}/".startswith(f"{key}/") for k in now)]
 
 
 def assert_predicts_as_then(run, name, then):
@@ -154,14 +156,23 @@ def test_a_method_is_added_and_no_saved_model_changes(name, recorded, copy):
     assert_predicts_as_then(run, name, then)
 
 
+@pytest.fixture
+def choosing_as_then(monkeypatch):
+    """Overrides under which new training ends as the release's did: it broke ties by order."""
+    monkeypatch.setattr("ray_ood.evaluation.selection.tie_loss", lambda rows, *_: 0 * rows[..., 0])
+    return {"search.finalists": 1}
+
+
 @pytest.mark.parametrize("cache", ["empty", "the release's"])
 @pytest.mark.parametrize("name", ["bert", "sentence", "clip"])
-def test_a_new_study_gets_the_features_of_its_run(name, cache, recorded, copy, tmp_path):
+def test_a_new_study_gets_the_features_of_its_run(
+    name, cache, recorded, copy, tmp_path, choosing_as_then
+):
     run, then = copy(f"runs/{name}"), recorded["finished"][name]
     if cache != "empty":
         shutil.copytree("cache", tmp_path / "cache")
     experiment = then["experiment"] | {"methods": {"erm": {}, "again": {"method": "erm"}}}
-    again = ray_ood.tune(experiment, out=run)["methods"]["again"]
+    again = ray_ood.tune(experiment, out=run, overrides=choosing_as_then)["methods"]["again"]
     assert_holds(again["test"], then["results"]["methods"]["erm"]["test"])
     [source] = then["sources"]
     expected = pd.read_parquet(f"answers/{name}-erm-{source}.parquet")
@@ -213,7 +224,9 @@ def test_the_same_command_follows_the_plan_that_the_release_chose(data, recorded
 
 
 @pytest.mark.parametrize("name", ["pack", "ail", "text"])
-def test_an_interrupted_run_continues_from_its_checkpoint(name, recorded, copy, monkeypatch):
+def test_an_interrupted_run_continues_from_its_checkpoint(
+    name, recorded, copy, monkeypatch, choosing_as_then
+):
     run, then = copy(f"interrupted/{name}"), recorded["interrupted"][name]
     assert list(run.glob("jobs/*/*/checkpoint.safetensors"))
     assert ray_ood.status(run)["state"] == "stopped"
@@ -225,7 +238,8 @@ def test_an_interrupted_run_continues_from_its_checkpoint(name, recorded, copy, 
         return checkpoint
 
     monkeypatch.setattr(Checkpoint, "load", watched)
-    assert_holds(ray_ood.tune(then["experiment"], out=run)["methods"], then["results"]["methods"])
+    results = ray_ood.tune(then["experiment"], out=run, overrides=choosing_as_then)
+    assert_holds(results["methods"], then["results"]["methods"])
     assert any(steps)
 
 

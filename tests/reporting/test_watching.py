@@ -112,7 +112,7 @@ def test_a_large_grid_prints_short_lines():
     rows = [replace(row, name=f"rcsv[lambda={n},rho=0.01]", best=n / 100) for n in range(100)]
     status = Status("worst_group", rows, {}, 1, None, 0, None)
     line = live._bests(status)
-    assert line.startswith("rcsv[lambda=99,rho=0.01] 99.0, ") and line.endswith(", and 97 more")
+    assert line.startswith("rcsv[lambda=99,rho=0.01] 99.0, ") and line.endswith(", and 98 more")
     assert status_table(status).row_count == 25
 
 

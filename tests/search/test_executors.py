@@ -101,7 +101,7 @@ def search(tune, tmp_path_factory):
 def test_a_search_leaves_results_that_its_logits_bear_out(on_ray, search):
     folder, results = search(on_ray).folder, search(on_ray).results
     assert results == json.loads((folder / "results.json").read_text())
-    assert "33 trials in 7 studies" in search(on_ray).stderr
+    assert "32 trials in 7 studies" in search(on_ray).stderr
     entry = results["methods"]["rcsv"]
     assert (results["format"], entry["trials"], entry["selection"]) == (2, 12, "worst_group")
     assert entry["labels_used"]["train"] == ["label", "attribute"]
@@ -111,13 +111,16 @@ def test_a_search_leaves_results_that_its_logits_bear_out(on_ray, search):
     logits["right"] = np.stack(logits["logits"]).argmax(1) == logits["label"]
     worst = logits.groupby(["seed", "label", "attribute"])["right"].mean().groupby("seed").min()
     assert [seed["seed"] for seed in entry["seeds"]] == [1, 2]
-    assert entry["saved"]["test"]["worst_group"] == pytest.approx(worst[0])
+    own = entry["config"]["training"]["seed"]
+    assert entry["saved"]["test"]["worst_group"] == pytest.approx(worst[own])
     assert entry["test"]["worst_group"] == pytest.approx((worst[1] + worst[2]) / 2)
 
     told = optuna_trials(folder, "rcsv")
     scores = pd.read_parquet(folder / "trials.parquet").query("study == 'rcsv'").groupby("trial")
     assert [trial.value for trial in told] == scores["score"].max().tolist()
-    assert max(t.value for t in told) == entry["saved"]["validation"]["worst_group"]
+    finalists = {row["trial"]: row for row in entry["finalists"]["trials"]}
+    assert max(t.value for t in told) == max(row["search"] for row in finalists.values())
+    assert finalists[entry["trial"]]["scores"][0] == entry["saved"]["validation"]["worst_group"]
     assert sum(trial.state.name == "PRUNED" for trial in told) == entry["pruned"] > 0
     assert len({json.dumps(trial.params) for trial in told}) == 12
     saved = {str(path.parent.relative_to(folder)) for path in folder.rglob("*.safetensors")}

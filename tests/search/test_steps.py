@@ -193,12 +193,12 @@ def test_a_study_whose_trials_all_failed_can_be_fixed(experiment, tmp_path):
 def test_unusual_ranges_reach_the_table(experiment, tmp_path, capsys):
     overrides = [
         "methods.rcsv.lambda={int: [0, 9]}",
-        "training.micro_batch={choice: [null]}",
+        "model.view={choice: [null]}",
         "model.name={choice: [linear, mlp]}",
     ]
     tune_here(experiment, tmp_path, ["rcsv"], [*overrides, "search.seeds=0"], verbose=True)
     assert {trial.params["lambda"] % 1 for trial in optuna_trials(tmp_path, "rcsv")} == {0}
-    assert "micro_batch=None" in capsys.readouterr().out
+    assert "view=None" in capsys.readouterr().out
 
 
 def test_a_big_models_next_trial_starts_as_soon_as_one_ends(tmp_path):

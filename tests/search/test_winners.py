@@ -21,7 +21,7 @@ def experiment(features):
         "methods": {"ermrs_yz": {}},
         "optimizer": {"lr": {"loguniform": [0.1, 1]}},
         "training": {"steps": 20, "batch_size": 8, "evaluations": 2},
-        "search": {"trials": 8, "seeds": 2, "average": 4, "prune": False},
+        "search": {"trials": 8, "seeds": 2, "finalists": 1, "average": 4, "prune": False},
     }
 
 
@@ -29,7 +29,9 @@ def test_an_average_is_of_the_best_trials_and_is_what_was_saved(experiment, feat
     entry = tune_here(experiment, tmp_path / "run")["methods"]["ermrs_yz"]
     average, folder = entry["average"], tmp_path / "run" / entry["folder"]
     trials = pd.read_parquet(tmp_path / "run/trials.parquet").query("best").set_index("trial")
-    best = trials.sort_values(["score", "tie_break"], ascending=False, kind="stable")[:4]
+    best = trials.sort_values(["score", "tie_break", "tie_loss"], ascending=[False, False, True])[
+        :4
+    ]
     assert average["trials"] == best.index.tolist() and average["kept"]
     assert average["validation"]["average"] == pytest.approx(entry["validation"]["worst_group"])
 

@@ -146,12 +146,15 @@ def pixel_cues(sample: Sample, small: np.ndarray) -> Iterator[Cue]:
     weights = (regions / regions.sum(1, keepdims=True)).astype(np.float32)
     flat = small.reshape(len(small), -1, 3)
     measures = np.hstack([(flat @ axis) @ weights.T for axis in _AXES]).round(2)
+    # The best of many small regions is luckier than the whole image, by the log of their count.
+    luck = np.tile(-np.log(regions.mean(1)), len(_AXES))
     strata, names = np.zeros(sample.train.stop, int), set()
     for _ in range(_MOST_LOOKS):
         gains = np.sum([_gains(sample, measures, strata == s) for s in np.unique(strata)], 0)
-        measure = measures[:, gains.argmax()].astype(np.float64)
+        best = (gains - luck).argmax()
+        measure = measures[:, best].astype(np.float64)
         found = best_range(sample, Column("", measure))
-        if not found or not sample.beats_chance(gains.max(), _LEVELS * len(gains)):
+        if not found or not sample.beats_chance(gains[best], _LEVELS * len(gains)):
             return
         look = _Look.of(sample, small, found.condition.holds)
         strata = 2 * strata + look.holds[sample.train]
