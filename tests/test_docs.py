@@ -22,8 +22,8 @@ from tests.support import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
 SHORT = ["training.steps=4", "training.evaluations=1", "search.trials=1", "search.seeds=1"]
-# A command that names one of these needs a download or a cloud, and is only parsed.
-ELSEWHERE = r"colored_mnist|punctuated_sst2|birds|s3://|adult"
+# A command that names one of these needs a download, a cloud or a server, and is only parsed.
+ELSEWHERE = r"colored_mnist|punctuated_sst2|birds|s3://|adult|mlflow"
 
 
 def commands(page):
@@ -45,7 +45,8 @@ def test_every_command_runs(tmp_path, monkeypatch):
     program, ran = get_command(app), set()
     for verb, *words in (words for page in PAGES if page != TUTORIAL for words in commands(page)):
         parsed = program.commands[verb].make_context(verb, list(words)).params
-        if re.search(ELSEWHERE, " ".join(words)):
+        # `watch` serves until it is stopped.
+        if verb == "watch" or re.search(ELSEWHERE, " ".join(words)):
             if verb == "tune" and "/" not in parsed["experiment"]:
                 Experiment.load(parsed["experiment"], parsed["method"] or None, parsed["overrides"])
             continue
@@ -54,6 +55,8 @@ def test_every_command_runs(tmp_path, monkeypatch):
             scored = pd.read_csv(words[0], dtype=str, keep_default_na=False)
             scored.rename(columns={"probability_Yes": "risk"}).to_csv("risks.csv", index=False)
             words[0] = "risks.csv"
+        if "--trials" in words:  # It would contradict the short search's budget.
+            del words[words.index("--trials") :]
         # A later value wins: the models here are too young to pass any gate.
         more = {"tune": SHORT, "check": ["--workers", "0"], "audit": ["--min-worst-group", "0"]}
         assert not program.main([verb, *words, *more.get(verb, [])], standalone_mode=False), words
@@ -63,7 +66,7 @@ def test_every_command_runs(tmp_path, monkeypatch):
             (tmp_path / parsed["out"]).unlink()
         if parsed.get("experiment") == "demo" and not parsed["out"]:
             shutil.rmtree("runs/demo")
-    assert ran >= set(program.commands) - {"embed", "train"}
+    assert ran >= set(program.commands) - {"embed", "train", "watch"}
 
 
 @pytest.mark.slow

@@ -139,10 +139,11 @@ def _inference_seconds(kind: str, experiment: Experiment, timed: Dataset, real: 
     with own_threads(1):
         began = time.perf_counter()
         inference = replace(inference_on(timed, experiment), settings=settings)
-        inference.choose(kind)[0].find()
-        seconds = time.perf_counter() - began
-        if repeats > 1:
+        untimed = 0.0
+        if repeats > 1:  # The twins are kept, so the choice below does not train them again.
             view, read = View(inference.dataset, inference.linear_view, seed), time.perf_counter()
             FINDERS[kind](view, settings, seed)
-            seconds += (repeats - 1) * (time.perf_counter() - read)
+            untimed = (repeats - 1) * (time.perf_counter() - read)
+        inference.choose(kind)[0].find()
+        seconds = time.perf_counter() - began + untimed
     return seconds * fitted_rows_ratio(real, timed, "train")

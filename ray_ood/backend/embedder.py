@@ -75,7 +75,7 @@ def _embedded(
         return rows.map_batches(
             _Embedder,
             fn_constructor_args=(embedding, blocks, threads, gpus),
-            batch_size=None,
+            batch_size=size,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(min_size=1 if gpus else actors, max_size=actors),
             # Reserving cores would wait for ever beside a job that holds them.

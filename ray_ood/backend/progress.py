@@ -51,7 +51,9 @@ class _Bar:
             ray.get_runtime_context().get_node_id(), soft=True
         )
         options = {"num_cpus": 0, "enable_task_events": False, "scheduling_strategy": node}
-        self.actor: Any = ray.remote(TrialCounter).options(**options).remote()
+        # A thread of its own lets `release` pass the tasks that wait for it.
+        counter = ray.remote(concurrency_groups={"release": 1})(TrialCounter)
+        self.actor: Any = counter.options(**options).remote()
         self.tasks = [
             self.actor.trial.options(
                 name=f"result {min(first + self.each, trials):,} of {trials:,}",
@@ -72,7 +74,7 @@ class _Bar:
             for task in range(self.released, min(count, len(self.tasks)))
         ]
         if logs:
-            self.actor.release.options(concurrency_group="_ray_system").remote(logs)
+            self.actor.release.options(concurrency_group="release").remote(logs)
             self.released += len(logs)
 
     def finish(self, ended: list[Leader]) -> None:

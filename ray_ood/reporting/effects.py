@@ -24,6 +24,8 @@ FEWEST_TRIALS = 12
 # The time to fit grows with the cube of the trials. The first ones explore, so they are all kept.
 _FIRST_TRIALS, _LATER_TRIALS = 48, 112
 _GRID, _DRAWS = 9, 1000
+# The widest gap is picked among all pairs of values, of which a smooth curve frees about so many.
+_PAIRS = 4
 # A trial within this share of a range speaks for a value.
 _NEAR = 0.2
 # In points. An effect that cannot be shown to one decimal is none.
@@ -170,7 +172,8 @@ def _estimated(
         draws = surface.draws(places([winner.params | {key: v} for v in values]), _DRAWS)
         draws = np.clip(draws + max(finals), 0, None)
         middle = np.median(draws, 0)
-        low, high = np.quantile(draws[:, :, None] - draws[:, None], [0.025, 0.975], 0).max((1, 2))
+        gaps, tail = draws[:, :, None] - draws[:, None], 0.025 / min(_PAIRS, len(values) - 1)
+        low, high = np.quantile(gaps, [tail, 0.975], 0).max((1, 2))
         size = Interval(float(np.clip(np.ptp(middle), low, high)), float(low), float(high))
         worst, near = _place(span, values[middle.argmin()]), _NEAR * (span.kind != "choice")
         nearby = [r for r in scored if abs(_place(span, r.params[key]) - worst) <= near]

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ray_ood.runs.records import Record
+if TYPE_CHECKING:  # It imports torch, which `prepare` and `audit` print their tables without.
+    from ray_ood.runs.records import Record
 
 OUTSIDE = "outside the ranges"
 
@@ -31,7 +32,7 @@ class Leader:
     """One trial. Its score is that of its best evaluation so far, and a failed trial has none."""
 
     study: str
-    record: Record
+    record: "Record"
 
     @property
     def score(self) -> float | None:
@@ -51,7 +52,7 @@ class Leader:
         return f"{shown_score(self.score):>5}  {title} ({self.state}): {self.settings}"
 
 
-def leaderboard(studies: Mapping[str, Sequence[Record]]) -> list[Leader]:
+def leaderboard(studies: Mapping[str, Sequence["Record"]]) -> list[Leader]:
     """The best first. Trials outside the present ranges follow all others, and failed ones them."""
 
     def place(leader: Leader) -> tuple[Any, ...]:

@@ -59,7 +59,9 @@ def test_it_resists_a_shortcut_and_leaves_nothing_behind(tmp_path, monkeypatch, 
 def test_in_a_pipeline_under_cross_validation():
     X, y, z = birds(900, 0.9)
     inputs = np.column_stack([X["beak"], X["habitat"] == "water"])
-    model = RobustClassifier(methods=["ermrs_yz"], trials=1, overrides=SHORT)
+    model = RobustClassifier(
+        methods=["ermrs_yz"], trials=1, overrides=SHORT | {"optimizer.lr": 0.5}
+    )
     params = {"robustclassifier__sensitive_features": z.to_numpy()}
     scores = cross_val_score(make_pipeline(StandardScaler(), model), inputs, y, cv=2, params=params)
     assert (scores > 0.7).all()

@@ -9,9 +9,9 @@ from ray_ood.io.storage import Folder
 from ray_ood.methods import dfr
 from ray_ood.methods import xrm as twins
 from ray_ood.runs import lease
-from ray_ood.search import estimate
 from ray_ood.search import scheduler as sweep
 from ray_ood.search.jobs import TrainJob
+from ray_ood.training import timing
 from tests.support import tune_here
 
 
@@ -86,8 +86,8 @@ def test_a_dry_run_counts_fits_inference_and_seeds(experiment, tmp_path, monkeyp
         clock[0] += settings.twin_steps
         return train(vectors, label, classes, settings, draws)
 
-    monkeypatch.setattr(estimate.time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(estimate, "_TIMED_SECONDS", -1)
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(timing, "_TIMED_SECONDS", -1)
     monkeypatch.setattr(dfr.DFR, "_fit", timed_fit)
     monkeypatch.setattr(twins, "_train", timed_twins)
     monkeypatch.setattr(twins, "_trained", {})
@@ -104,7 +104,7 @@ def test_a_dry_run_counts_fits_inference_and_seeds(experiment, tmp_path, monkeyp
 
 @pytest.mark.slow
 def test_a_dry_run_of_a_finished_search_has_nothing_left(experiment, tmp_path, monkeypatch):
-    monkeypatch.setattr(estimate, "_TIMED_SECONDS", -1)
+    monkeypatch.setattr(timing, "_TIMED_SECONDS", -1)
     experiment["search"]["trials"] = 1
     tune_here(experiment, tmp_path)
     assert ray_ood.tune(experiment, out=tmp_path, dry_run=True)["seconds"] == 0

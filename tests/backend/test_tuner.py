@@ -154,5 +154,5 @@ def test_embedding_outlives_the_loss_of_an_actor(ray_cluster, features, tmp_path
 
     blocks = [("train", np.arange(rows), None) for rows in (1, 2)]
     found = sorted(embed_on_ray_data(DiesOnce(), blocks, ResourceSettings()))
-    assert [(place, load(views)["rows"].item()) for place, views in found] == [(0, 1), (1, 2)]
+    assert [(place, load(views)["0:rows"].item()) for place, views in found] == [(0, 1), (1, 2)]
     assert "Lost a worker" in capsys.readouterr().err

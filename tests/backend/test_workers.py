@@ -159,8 +159,12 @@ def on_ray_train(cases, ray_cluster, tmp_path_factory):
         for name, (trial, dataset) in chosen.items():
             write_trace(out, name, [trial], dataset, context)
 
+    def with_listener(config, complete=ray.train.RunConfig.__post_init__):
+        config.callbacks = [Listener()]
+        complete(config)
+
     with (
-        mock.patch("ray.train.RunConfig", partial(ray.train.RunConfig, callbacks=[Listener()])),
+        mock.patch.object(ray.train.RunConfig, "__post_init__", with_listener),
         contextlib.closing(WarmTrainer(2, 0.25, 0, out / "ray")) as trainer,
     ):
         trainer.run(run_cases)

@@ -101,7 +101,7 @@ def test_a_phrase_is_found_and_never_quoted(tmp_path):
 def test_a_patch_is_found(tmp_path):
     label, cue, honest = draw(0.9)
     pixels = np.zeros((len(cue), 3, 4, 4), np.uint8)
-    pixels[:, :, 2] = (100 + 20 * honest[:, None]).clip(0, 255)
+    pixels[:, :, 2] = (100 + 20 * honest[:, None] * [1, -1, 1, -1]).clip(0, 255)
     pixels[cue == 1, 0, 0, 0] = 255
     assert_finds(choose(stored(tmp_path, "pixels", pixels, label)), "colours", cue)
 

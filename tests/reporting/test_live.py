@@ -96,18 +96,12 @@ def test_the_dashboard_and_the_watched_page_follow_a_search(browser, allow, tmp_
         browser.get(f"{dashboard}/api/authentication_mode")
         browser.add_cookie({"name": "ray-authentication-token", "value": token})
         browser.get(f"{dashboard}/#/jobs/{job['job_id']}")
-        import time
-
-        time.sleep(25)
-        browser.save_screenshot("/tmp/scratch/watch/dash0.png")
-        print(browser.execute_script("return document.body.innerText"))
         shows(f"3 of {TRIALS} trials have ended. The best, by validation")
         log = browser.execute_script("return document.body.textContent")
         assert " ".join(line.split()) in " ".join(log.split())
         # The bar counts a task for each trial and each of the four jobs, and none of Tune's own.
         shows(f"Total: {TRIALS + 4}")
         shows("Finished: 5")
-        browser.save_screenshot("/tmp/scratch/watch/dash.png")
         task = tasks()[f"held trial {best['trial']}"]
         assert line in ask(f"v0/logs/file?task_id={task['task_id']}").text
         result = ask(f"v0/logs/file?task_id={tasks()[f'result 1 of {TRIALS}']['task_id']}").text
@@ -115,7 +109,6 @@ def test_the_dashboard_and_the_watched_page_follow_a_search(browser, allow, tmp_
         browser.close()
 
         browser.switch_to.window(page)
-        browser.save_screenshot("/tmp/scratch/watch/live.png")
         allow(TRIALS)
         shows("The search is finished")
         shows("Take held")

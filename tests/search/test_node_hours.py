@@ -4,10 +4,10 @@ import pytest
 
 import ray_ood
 from ray_ood.runs.experiment import Experiment
-from ray_ood.search import estimate
 from ray_ood.search.estimate import Cost
 from ray_ood.search.node_hours import most_node_hours, most_seconds
 from ray_ood.search.resources import Layout, Nodes
+from ray_ood.training import timing
 from tests.support import ROOT
 
 HOUR = 3600
@@ -35,7 +35,7 @@ def test_gpu_nodes_are_counted_only_while_they_are_needed():
 
 
 def test_a_dry_run_plans_for_a_cluster_that_is_not_up_yet(features, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(estimate, "_TIMED_SECONDS", -1)
+    monkeypatch.setattr(timing, "_TIMED_SECONDS", -1)
     monkeypatch.setenv("RAY_OOD_CLUSTER_FILE", str(ROOT / "clusters/gpu.yaml"))
     experiment = {"data": features.folder.uri, "methods": ["erm"], "resources": {"gpus": 1}}
     experiment |= {"training": {"steps": {"choice": [2, 200], "default": 2}}}

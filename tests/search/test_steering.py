@@ -190,7 +190,7 @@ def test_a_small_space_ends_the_study_and_a_new_choice_continues_it(
 
 
 def scored(number, params, score):
-    evaluations = {"score": [score], "tie_break": [score], "step": [1]}
+    evaluations = {"score": [score], "tie_break": [score], "worst_class": [score], "step": [1]}
     return Record(number, params, TrialResult("complete", None, evaluations, 0))
 
 

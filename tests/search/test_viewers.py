@@ -22,7 +22,11 @@ def run(features, tmp_path_factory):
     experiment = {
         "data": features.folder.uri,
         "methods": {"rcsv": {"sampler": {"choice": ["uniform", "group_balanced"]}}},
-        "training": {"steps": 6, "evaluations": 3, "micro_batch": {"choice": [None, 64]}},
+        "training": {
+            "steps": 6,
+            "evaluations": 3,
+        },
+        "model": {"view": {"choice": [None, features.view]}},
         "search": {"trials": 4, "seeds": 0, "prune": False},
         "resources": {"checkpoint_seconds": 0},
     }

@@ -71,7 +71,9 @@ def test_a_row_is_drawn_its_mean_number_of_times_rounded_up_or_down():
 
 def test_rcsv_adds_its_penalty_to_the_worse_group_and_takes_it_from_the_better():
     labels, scores = two_classes([0, 0, 1, 1], [0, 1, 0, 1]), np.array([[-2.0, 1, -1, 3]])
-    _, gradient, hessian = objective_of("rcsv", labels, **{"lambda": 3}).targets(scores, 0)
+    _, gradient, hessian = objective_of("rcsv", labels, rho=0.01, **{"lambda": 3}).targets(
+        scores, 0
+    )
     # Each row is a group. Its weight is 1 + rows * lambda * p_k * (+1 or -1).
     p, weights = expit(scores), np.array([-5, 7, 7, -5])
     np.testing.assert_allclose(gradient, weights * (p - labels.label), rtol=1e-5)
