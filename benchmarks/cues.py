@@ -37,7 +37,11 @@ def is_planted(case: Case, cue: dict) -> bool:
 
 
 def _first_cue(bench: Bench, case: Case) -> dict:
-    return _quietly(ray_ood.diagnose, case.run(data_folder(), bench.scratch))["cues"][0]
+    data, run = bench.scratch / "data" / case.name, bench.folder()
+    if not (data / MANIFEST).exists():
+        _quietly(case.prepare, data_folder(), data)
+    _quietly(ray_ood.train, data, out=run, **_ONCE)
+    return _quietly(ray_ood.diagnose, run)["cues"][0]
 
 
 def planted(bench: Bench) -> Iterator[Result]:
