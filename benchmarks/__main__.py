@@ -63,6 +63,7 @@ BENCHMARKS = {
     "diagnose-time": cues.speed,
     "planted": recommendation.planted,
     "clean": recommendation.clean,
+    "birds": recommendation.birds,
     "unopposed": recommendation.unopposed,
     "audit": audit.measure,
     "busy": machine.busy,

@@ -1,7 +1,7 @@
 """Whether `diagnose` names planted and real cues, how long it takes, and slices' false alarms.
 
-`RAY_OOD_TEST_DATA` must hold `sst2/`, `adult/`, `mnist/`, `multinli/`, `diabetes/`,
-`bank_marketing/` and `waterbirds/`.
+`RAY_OOD_TEST_DATA` must hold `sst2/`, `adult/`, `mnist/`, `multinli/`, `diabetes/` and
+`bank_marketing/`.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import ray_ood
-from benchmarks.harness import Bench, Result, data_folder, timed
+from benchmarks.harness import RESNET_50, Bench, Result, data_folder, timed
 from benchmarks.planted import IMAGES, Case, reporting
 from ray_ood.data.manifest import MANIFEST
 from ray_ood.io.storage import Folder
@@ -107,7 +107,12 @@ def _cues_of(bench: Bench, name: str, recipe: str, **options: object) -> list[di
 
 def birds(bench: Bench) -> Iterator[Result]:
     """The cues are found without the attribute, which then tells what each of them shows."""
-    cues = _cues_of(bench, "waterbirds", "waterbirds", source=data_folder() / "waterbirds")
+    run, overrides = (
+        bench.scratch / "runs/waterbirds",
+        _ONCE["overrides"] | {"embed.backbone": RESNET_50},
+    )
+    _quietly(ray_ood.train, bench.sample.folder.uri, out=run, method="erm", overrides=overrides)
+    cues = _quietly(ray_ood.diagnose, run, examples=True)["cues"]
     shown = {cue["name"]: cue["stands_in_for"] for cue in cues if cue["stands_in_for"]}
     detail = "; ".join(f"{name}: {place}" for name, place in shown.items()) + "."
     yield Result("waterbirds: backgrounds shown", len({*shown.values()}), detail, at_least=2)

@@ -25,6 +25,8 @@ from ray_ood.runs.experiment import Experiment
 from ray_ood.search.preflight import open_data
 from ray_ood.search.steps import Request
 
+RESNET_50 = "timm/resnet50.a1_in1k"
+
 
 @dataclass(frozen=True)
 class Result:
@@ -101,6 +103,13 @@ class Bench:
     @cached_property
     def features(self) -> Dataset:
         return Embedding(self.images, "facebook/dinov2-small").write()
+
+    @cached_property
+    def sample(self) -> Dataset:
+        """3,600 of the images, whose ResNet-50 features a CPU computes in minutes."""
+        sizes, draws = {"train": 2000, "validation": 600, "test": 1000}, np.random.default_rng(0)
+        rows = {s: draws.permutation(self.images.rows(s))[:size] for s, size in sizes.items()}
+        return self.resample(self.images, {split: np.sort(own) for split, own in rows.items()})
 
     @cached_property
     def tensors(self) -> Path:

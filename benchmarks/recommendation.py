@@ -11,11 +11,12 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 import ray_ood
-from benchmarks.harness import Bench, Result, data_folder
+from benchmarks.harness import RESNET_50, Bench, Result, data_folder
 from benchmarks.planted import TABLE, Case, reporting
 from ray_ood.data.manifest import MANIFEST, Description
 from ray_ood.data.writer import Rows, Source, write_dataset
 from ray_ood.io.storage import Folder
+from ray_ood.models.embedding import Embedding
 from ray_ood.runs import RESULTS, RESULTS_FORMAT
 
 SHORT = {"resources.ray": False, "search.trials": 8, "search.seeds": 0, "search.finalists": 1}
@@ -66,9 +67,26 @@ def clean(bench: Bench) -> Iterator[Result]:
     yield Result("nothing planted, % within a point of ERM", share, detail, at_least=90)
 
 
+def birds(bench: Bench) -> Iterator[Result]:
+    """Waterbirds' true groups only score the models. Their background is a shortcut."""
+    experiment = {
+        "data": bench.sample.folder.uri,
+        "embed": {"backbone": RESNET_50},
+        "methods": {"ermrs_yz": {"groups": "weak_view"}, "erm": {}},
+        "search": {"select": "inferred_groups"},
+        "inference": {"fallback": "worst_class"},
+    }
+    with contextlib.redirect_stdout(io.StringIO()):
+        results = ray_ood.tune(experiment, out=bench.folder(), overrides=SHORT)
+    worst = {n: 100 * s["saved"]["test"]["worst_group"] for n, s in results["methods"].items()}
+    name, probe = results["recommended"], results["inferred"]["weak_view"]["probe"]
+    detail = f"{name}, as the test says {probe['answer']}. ERM, {worst['erm']:.1f}."
+    yield Result("Waterbirds, worst group", worst[name], detail)
+
+
 def unopposed(bench: Bench) -> Iterator[Result]:
-    """720 Waterbirds that all stand on their usual background, and the whole test split."""
-    data, leads = bench.features, []
+    """720 Waterbirds that all stand on their usual background, and unbiased test rows."""
+    data, leads = Embedding(bench.sample, RESNET_50).write(), []
     train, test = data.labels("train"), data.labels("test")
     description = Description.model_validate(dict(data.manifest))
 

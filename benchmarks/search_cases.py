@@ -72,7 +72,6 @@ def _prepared(name: str, kind: str, source: str = "", **options: Any) -> Callabl
 CASES = {
     case.name: case
     for case in (
-        Case("waterbirds", lambda bench: bench.features, steps=600),
         Case(
             "adult",
             _prepared(

@@ -106,8 +106,8 @@ def _recounted(folder: Folder, progress: Status) -> Status:
             best=best.outcome.at_best("score") if best else None,
         )
 
-    studies = [recount(row) for row in progress.studies]
-    return replace(progress, studies=studies, jobs={}, seconds_left=None, rows_per_second=0.0)
+    rows = [recount(row) for row in progress.studies]
+    return replace(progress, studies=rows, jobs={}, seconds_left=None, rows_per_second=0.0)
 
 
 def _print(progress: Status | None, running: bool) -> None:

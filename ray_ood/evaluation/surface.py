@@ -60,7 +60,7 @@ class Surface:
     def _distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Squared, as [settings, first, second]."""
         gaps = first.T[:, :, None] - second.T[:, None, :]
-        return np.where(self.unordered[:, None, None], gaps != 0, gaps**2)
+        return np.asarray(np.where(self.unordered[:, None, None], gaps != 0, gaps**2))
 
     @staticmethod
     def _sum_kernel(squares: np.ndarray) -> np.ndarray:

@@ -202,7 +202,7 @@ def _colours(source: Dataset) -> SimpleView:
 
             size = (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
             rows = np.stack([decode(content, size, size, None) for content in rows])
-        shape = [min(side, _THUMBNAIL_SIDE) for side in rows.shape[2:]]
+        shape = min(rows.shape[2], _THUMBNAIL_SIDE), min(rows.shape[3], _THUMBNAIL_SIDE)
         cells = torch.nn.functional.adaptive_avg_pool2d(torch.tensor(rows).float(), shape)
         cells = torch.cat([cells, cells - cells.mean(1, keepdim=True)], 1).flatten(2)
         whole = [cells.mean(2), cells.amin(2), cells.amax(2)]

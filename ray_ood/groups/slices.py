@@ -144,7 +144,8 @@ def _rules(
                 nats = _surprise(*((sums * rows) @ matrix).astype(np.float64))
                 for place in np.argsort(-nats, kind="stable")[:_BEAM].tolist():
                     if nats[place] > 0 and place not in rule:
-                        grown[longer] = score(longer := tuple(sorted((*rule, place))), nats[place])
+                        longer = tuple(sorted((*rule, place)))
+                        grown[longer] = score(longer, nats[place])
             scores |= grown
             beam = heapq.nlargest(_BEAM, grown, grown.__getitem__)
             beam += [(k,) for k in range(classes) if size == 1]

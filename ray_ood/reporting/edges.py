@@ -60,7 +60,7 @@ def widening_command(report_data: ReportData, name: str) -> str | None:
         words = shlex.split(commands[-1])[:-2]
     else:
         return None
-    changes = {edge.key: edge.wider.written() for edge in edges}
+    changes: dict[str, object] = {edge.key: edge.wider.written() for edge in edges}
     changes["search.trials"] = len(records) + max(_FEWEST_ADDED, len(records) // 2)
     overrides = [f"methods.{name}.{key}={one_line(value)}" for key, value in changes.items()]
     return shlex.join([*words, *overrides, "--out", str(folder)])

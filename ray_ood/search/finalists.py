@@ -6,7 +6,7 @@ the fresh seeds that are reported, so those take no part in the choice.
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -162,12 +162,12 @@ class Finalists:
     def jobs(self, make: Callable[[Entry], TrainJob]) -> Iterator[TrainJob]:
         for entry in () if self._is_decided else self.entries:
             if not entry.folder.has(RECORDS):
-                yield FinalistJob(**vars(make(entry)) | {"keeps_all": True})
+                yield replace(FinalistJob(**vars(make(entry))), keeps_all=True)
 
     def choose(self) -> Chosen:
         """Call this once the jobs have ended."""
         if self.entries and self._is_decided:
-            kept = {k: self.stored[k] for k in ("step", "remark", "finalists") if k in self.stored}
+            kept = {k: v for k, v in self.stored.items() if k in ("step", "remark", "finalists")}
             kept["finalists"] = kept["finalists"] | {"asked": self.asked}
             return self._finalist(self.stored["trial"], kept)
         outcomes: dict[int, list[TrialResult]] = {record.number: [] for record in self.records}

@@ -77,7 +77,8 @@ def _carried(study: Study, other: Study, record: Record) -> Params:
     """The trial's settings that `study` searches, each moved inside its range."""
     trial = other.trial(record.params)
     values = replace(other, fixed=other.fixed | record.params, ranges={}).space()
-    idle, defaults, point = idle_settings(trial), study.defaults(), {}
+    idle, defaults = idle_settings(trial), study.defaults()
+    point: Params = {}
     model = study.trial(defaults).model
     same_model = trial.model.name == model.name
     same_family = type(family_of(trial.model)) is type(family_of(model))

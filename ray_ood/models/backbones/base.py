@@ -133,7 +133,8 @@ class ImageBackbone(Backbone):
             pixels = nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)
         scaling = torch.tensor([self.architecture[key] for key in ("mean", "std")], dtype=dtype)
         mean, std = send(scaling, pixels.device).view(2, -1, 1, 1) * 255
-        return (pixels - mean) / std
+        scaled: Tensor = (pixels - mean) / std
+        return scaled
 
     def views(self, pixels: Tensor) -> dict[str, Tensor]:
         raise NotImplementedError

@@ -29,7 +29,8 @@ def _all_trials(report_data: ReportData, x: str, y: str) -> list[Series]:
     def place(record: Record) -> Point:
         return 100 * record.outcome.at_best(x), 100 * record.outcome.at_best(y)
 
-    series, marks = [], []
+    series: list[Series] = []
+    marks = []
     for colour, (name, (_, records)) in enumerate(report_data.studies.items()):
         logged = [r for r in ranked(records) if {x, y} <= r.outcome.evaluations.keys()]
         series += trial_series(logged, place, colour, name)

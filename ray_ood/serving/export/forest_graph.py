@@ -18,6 +18,7 @@ def add_forest(graph: Graph, forest: Forest, features: str) -> str:
     scores = graph(
         "TreeEnsembleRegressor",
         _read_columns(graph, forest.columns, features),
+        outputs=1,
         n_targets=len(trees.bias),
         base_values=trees.bias.tolist(),
         **_ensemble(trees, forest.columns),

@@ -169,7 +169,7 @@ class Objective:
             )
         if not loss.requires_grad:
             raise UserError("A method's loss has no gradient. Compute it from `step.logits()`.")
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         for optimizer in self.optimizers:
             optimizer.step(number, self.rounds)
             optimizer.optimizer.zero_grad()
