@@ -41,11 +41,12 @@ def preemption(bench: Bench) -> Iterator[Result]:
         raise UserError(f"Preempting a node {reason}.")
     cases = [
         ("a trial that holds a GPU", "gpu", {"gpus": 1}),
-        ("a TorchTrainer", "cpu", {"workers": 1}),
+        ("a TorchTrainer with two GPU workers", "gpu", {"workers": 2, "gpus": 1}),
     ]
     for name, kind, resources in cases:
         with open_lab() as lab:
-            cloud = Cloud(lab, cpu_nodes=1, gpu_nodes=1, idle_seconds=60)
+            ranks = resources.get("workers", 1)
+            cloud = Cloud(lab, cpu_nodes=1, gpu_nodes=1, idle_seconds=60, gpus_each=ranks)
             experiment = {
                 "data": make_features(lab.folder / "data").folder.uri,
                 "methods": {"held": {"method": METHOD}},
@@ -55,7 +56,7 @@ def preemption(bench: Bench) -> Iterator[Result]:
             }
             (file := lab.folder / "e.yaml").write_text(json.dumps(experiment))
             command = cloud.machine.ray_ood("tune", file, "--out", lab.folder / "run")
-            step = cloud.preempt_a_held_trial(command, 1, kind)[0]
+            step = cloud.preempt_a_held_trial(command, ranks, kind)[0]
             seconds = time.monotonic() - cloud.preempted_at
             command.check()
         assert step == HELD_AT_STEP, step

@@ -86,7 +86,7 @@ Resources:
                   - ec2:DescribeSecurityGroups
                   - ec2:DescribeSubnets
                 Resource: ["*"]
-              # It starts only instances of this cluster, with this image and this security group.
+              # It starts only instances of this cluster, with Amazon's images and this security group.
               - Effect: Allow
                 Action: [ec2:RunInstances]
                 Resource:
@@ -96,7 +96,13 @@ Resources:
               - Effect: Allow
                 Action: [ec2:RunInstances]
                 Resource:
-                  - Fn::Sub: arn:${AWS::Partition}:ec2:${AWS::Region}::image/${Image}
+                  - Fn::Sub: arn:${AWS::Partition}:ec2:${AWS::Region}::image/*
+                # Deploying again takes a newer image, while a running head keeps to its own.
+                Condition:
+                  StringEquals: {ec2:Owner: amazon}
+              - Effect: Allow
+                Action: [ec2:RunInstances]
+                Resource:
                   - Fn::Sub: arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:launch-template/${WorkerTemplate}
                   - Fn::Sub: arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:security-group/${Nodes.GroupId}
                   - Fn::Sub: arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:key-pair/ray-autoscaler*

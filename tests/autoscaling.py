@@ -19,7 +19,9 @@ _STORE = {"object_store_memory": 100 << 20}
 class Cloud:
     """A head without cores, and the types `cpu` and `gpu`. The GPUs are only declared."""
 
-    def __init__(self, lab: Lab, cpu_nodes: int, gpu_nodes: int, idle_seconds: float) -> None:
+    def __init__(
+        self, lab: Lab, cpu_nodes: int, gpu_nodes: int, idle_seconds: float, gpus_each: int = 1
+    ) -> None:
         self.machine, self.steps = lab.boot("alone"), lab.folder / "steps"
         self.steps.mkdir()
         self.seen: list[dict[str, list[psutil.Process]]] = []
@@ -27,7 +29,7 @@ class Cloud:
             "ray.head.default": {"resources": {"CPU": 0}, "max_workers": 0},
             "cpu": {"resources": {"CPU": 1} | _STORE, "max_workers": cpu_nodes},
             "gpu": {
-                "resources": {"CPU": 1, "GPU": 1} | _STORE,
+                "resources": {"CPU": gpus_each, "GPU": gpus_each} | _STORE,
                 "max_workers": gpu_nodes,
                 "labels": {"ray-ood/node-type": "gpu"},
             },

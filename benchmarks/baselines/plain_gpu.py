@@ -68,11 +68,16 @@ def train_bert(
     model = transformers.BertForSequenceClassification(config).to(device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
+    def collate(rows: list[int]) -> tuple[dict[str, Tensor], Tensor]:
+        tokens = tokenizer([texts[row] for row in rows], padding=True, return_tensors="pt")
+        return dict(tokens), torch.tensor(rows) % 2
+
     def batches() -> Iterator:
-        while True:
-            rows = torch.randint(len(texts), (batch,))
-            tokens = tokenizer([texts[row] for row in rows], padding=True, return_tensors="pt")
-            yield tokens.to(device), (rows % 2).to(device)
+        endless = RandomSampler(texts, replacement=True, num_samples=10**9)
+        options = {"collate_fn": collate, "num_workers": 1, "pin_memory": device.type == "cuda"}
+        for tokens, labels in DataLoader(range(len(texts)), batch, sampler=endless, **options):
+            sent = {name: ids.to(device, non_blocking=True) for name, ids in tokens.items()}
+            yield sent, labels.to(device, non_blocking=True)
 
     return train(model, lambda tokens: model(**tokens).logits, batches(), dtype)
 

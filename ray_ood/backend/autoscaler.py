@@ -23,8 +23,9 @@ Config = dict[str, Any]
 
 
 def read_config(path: Path) -> Config:
-    with contextlib.suppress(OSError):
-        return yaml.safe_load(path.read_text()) or {}
+    """Empty for a file that is missing, or is not one YAML mapping."""
+    with contextlib.suppress(OSError, UnicodeError, yaml.YAMLError):
+        return config if isinstance(config := yaml.safe_load(path.read_text()), dict) else {}
     return {}
 
 

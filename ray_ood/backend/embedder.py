@@ -3,9 +3,12 @@
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from unittest import mock
 
 import pyarrow as pa
 import ray.data
+from ray.data._internal.cluster_autoscaler import rate_based_cluster_autoscaler
 
 from ray_ood.backend import autoscaler
 from ray_ood.backend.nodes import capacity, live_nodes
@@ -87,6 +90,13 @@ def _embedded(
         )
 
 
+def _without_spare_gpu() -> AbstractContextManager[object]:
+    """Ray Data asks for one more of whatever its actors fill, even where the pool is complete."""
+    return mock.patch.object(
+        rate_based_cluster_autoscaler, "select_over_utilized_shapes", lambda *_: []
+    )
+
+
 def embed_on_ray_data(
     embedding: Embedding, blocks: Sequence[Block], resources: ResourceSettings
 ) -> FeatureBlocks:
@@ -94,10 +104,11 @@ def embed_on_ray_data(
     left, losses = set(range(len(blocks))), 0
     while left:
         try:
-            for table in tables(_embedded(embedding, blocks, sorted(left), resources)):
-                places = table["block"].to_pylist()
-                yield from zip(places, table["views"].to_pylist(), strict=True)
-                left, losses = left.difference(places), 0
+            with _without_spare_gpu():
+                for table in tables(_embedded(embedding, blocks, sorted(left), resources)):
+                    places = table["block"].to_pylist()
+                    yield from zip(places, table["views"].to_pylist(), strict=True)
+                    left, losses = left.difference(places), 0
         except ray.exceptions.GetTimeoutError as error:
             what = "No worker was free to run the backbone"
             raise autoscaler.waited_in_vain(what, resources.wait_minutes) from error

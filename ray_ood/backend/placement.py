@@ -62,7 +62,7 @@ def _has_nvidia_card() -> bool:
 def granted_device(gpus: float) -> torch.device:
     """The device of a process to which Ray has given `gpus`.
 
-    As in Ray Train, a GPU that a node declares and does not have leaves the work to the CPU.
+    A GPU that a node declares and does not have leaves the work to the CPU.
     """
     if not gpus or usable_gpus():
         return pick_device(gpus)

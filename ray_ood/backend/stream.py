@@ -95,6 +95,8 @@ def planned_rows(dataset: Dataset, blocks: Blocks, readers: int) -> ray.data.Dat
     """A Ray Dataset of the rows in `blocks`, in order, with the columns `block` and `inputs`."""
     context = quiet_context()
     context.execution_options.preserve_order = True
+    # A slow step or a long evaluation reads nothing for a while, and is no stall.
+    context.execution_no_progress_timeout_s = -1
     source = _PlannedRows(dataset, blocks)
     with ray.data.DataContext.current(context):
         # Readers reserve no CPU: trainers may hold every core, and would wait for them for ever.

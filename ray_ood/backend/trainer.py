@@ -9,7 +9,7 @@ import os
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,9 +22,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_ood.backend import cluster
 from ray_ood.backend.mailbox import Mailbox
+from ray_ood.backend.placement import granted_device
 from ray_ood.backend.stream import read_streamed
 from ray_ood.io.storage import Folder
-from ray_ood.models.hardware import has_apple_gpu, keep_freed_memory, pick_device, use_threads
+from ray_ood.models.hardware import has_apple_gpu, keep_freed_memory, use_threads
 from ray_ood.training.forward import DistContext, lost_a_peer
 from ray_ood.training.loop import JobContext, Progress, Report
 
@@ -35,10 +36,20 @@ _CLOSING_SECONDS = 20
 _NO_RETRIES = ray.train.FailureConfig(max_preemption_failures=0)
 
 
-class _FileBackend(torch_config._TorchBackend):
-    """Has the ranks meet in a file. torch's TCP store would listen on every interface."""
+def _has_cuda() -> bool:
+    return torch.cuda.is_available()
+
+
+class _Backend(torch_config._TorchBackend):
+    """Can have the ranks meet in a file. torch's TCP store would listen on every interface."""
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        # NCCL would fail with no word of the cause. `_serve` says what is wrong with the GPU.
+        if backend_config.backend == "nccl" and not all(worker_group.execute(_has_cuda)):
+            backend_config = replace(backend_config, backend="gloo")
+        if not backend_config.init_method.startswith("file://"):
+            super().on_start(worker_group, backend_config)
+            return
         worker_group.execute(torch_config._set_torch_distributed_env_vars)  # RANK and the like.
         ray.get(
             [
@@ -57,17 +68,17 @@ class _FileBackend(torch_config._TorchBackend):
 
 
 @dataclass
-class _FileConfig(ray.train.torch.TorchConfig):
+class _Config(ray.train.torch.TorchConfig):
     @property
-    def backend_cls(self) -> type[_FileBackend]:
-        return _FileBackend
+    def backend_cls(self) -> type[_Backend]:
+        return _Backend
 
 
 def process_group(backend: str, name: str) -> Any:
     """A TorchConfig. On a private Ray the ranks meet in a file, which `name` makes their own."""
     if scratch := cluster.local_scratch():
-        return _FileConfig(backend, init_method=f"file://{os.path.join(scratch, name)}")
-    return ray.train.torch.TorchConfig(backend)
+        return _Config(backend, init_method=f"file://{os.path.join(scratch, name)}")
+    return _Config(backend)
 
 
 class _TrainReports:
@@ -88,7 +99,9 @@ class _TrainReports:
 def _serve(mailbox: Any, cpus: float, gpus: float) -> None:
     """The training function of every worker."""
     context = ray.train.get_context()
-    device = pick_device(gpus) if has_apple_gpu() else ray.train.torch.get_device()
+    device = granted_device(gpus)
+    if device.type == "cuda":
+        device = ray.train.torch.get_device()
     distributed = DistContext(context.get_world_rank(), context.get_world_size(), device)
     reports = _TrainReports(distributed)
     read = partial(read_streamed, readers=use_threads(cpus))
@@ -172,6 +185,8 @@ class WarmTrainer:
                 # Train would restart preempted workers with an empty mailbox, and wait for ever.
                 run_config=ray.train.RunConfig(name, self.storage.uri, failure_config=_NO_RETRIES),
             ).fit()
+        except ray.train.ControllerError as error:
+            raise error.controller_failure from error
         except ray.train.WorkerGroupError as error:
             # The other ranks fail only because they lost the one that failed first.
             causes = sorted(error.worker_failures.values(), key=lost_a_peer)

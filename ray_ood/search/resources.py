@@ -58,6 +58,11 @@ def plan_layout(asked: ResourceSettings, nodes: list[Nodes], heavy: bool, jobs: 
     # Apple's GPU cannot serve several workers.
     has_gpus = total(nodes, "gpus") > (ranks > 1 and has_apple_gpu())
     gpus = float(heavy and has_gpus) if asked.gpus is None else asked.gpus
+    if gpus > 1 and total(nodes, "gpus"):
+        note(
+            f"Warning: each process holds {gpus:g} GPUs, and ray-ood computes on one. To train on "
+            f"them all, set resources.workers={ranks * gpus:g} and resources.gpus=1."
+        )
     jobs = min(jobs, asked.max_concurrent or jobs)
     cpus = asked.cpus or (_spare_cpus(nodes, gpus, ranks * jobs) if heavy or gpus else 1.0)
     slots = _slots(nodes, cpus, gpus)

@@ -44,6 +44,7 @@ def test_a_dry_run_plans_for_a_cluster_that_is_not_up_yet(features, tmp_path, mo
     assert "of type gpu" in capsys.readouterr().out
     cost = found["studies"]["erm"]
     assert cost["longest_seconds"] == pytest.approx(100 * cost["seed_seconds"] / 3)
-    monkeypatch.setenv("RAY_OOD_CLUSTER_FILE", "clusters/none.yaml")
-    with pytest.raises(ray_ood.UserError, match="no cluster file"):
-        ray_ood.tune(experiment, out=tmp_path, dry_run=True)
+    for other in ("none.yaml", "rayjob.yaml", "slurm.sh"):
+        monkeypatch.setenv("RAY_OOD_CLUSTER_FILE", str(ROOT / "clusters" / other))
+        with pytest.raises(ray_ood.UserError, match="no cluster file"):
+            ray_ood.tune(experiment, out=tmp_path, dry_run=True)
