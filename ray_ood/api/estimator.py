@@ -157,6 +157,10 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         classes, label = np.unique(y, return_inverse=True)
         if len(classes) == 1:
             raise ValueError(f"y has one class, {classes[0]}. It needs two or more.")
+        if weights is not None and not (totals := np.bincount(label, weights)).all():
+            raise ValueError(
+                f"Every row of class {classes[totals == 0][0]} has weight 0. Leave them out."
+            )
         with self._working() as warned, tempfile.TemporaryDirectory() as scratch:
             seed, folder = self._seed(), Folder.at(self.out or scratch)
             names = [str(name) for name in classes]
@@ -170,6 +174,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             self._network, self._page = Network.load(find_winner(run.uri, None)), run.read(PAGE)
             remarks = fairness_remarks(results["recommended"], results["methods"])
             warned += [text for text in remarks if text.startswith(_WARNING)]
+        self._attribute_names = [] if attributes is None else list(attributes)
         self.classes_, self.results_ = classes, results
         return self
 
@@ -212,7 +217,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """
         check_is_fitted(self)
         frame, decision = self._frame(X, reset=False), self._network.saved.decision
-        with self._working():
+        with self._working() as warned:
             own = None if calibrated else decision.per_attribute
             if own:
                 given = attribute_frame(sensitive_features)
@@ -222,6 +227,8 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                         "with the columns that `fit` was given."
                     )
                 check_consistent_length(frame, given)
+                if set(given) == set(self._attribute_names):
+                    given = given[self._attribute_names]
                 frame = pd.concat([frame, given.set_axis(own.columns, axis=1)], axis=1)
             # A fold, or a single row, may hold only categories that training never saw.
             steps = self._network.saved.preprocessing
@@ -236,6 +243,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                     if calibrated
                     else decision.shifted_probabilities(logits, attribute)
                 )
+            warned += scoring.notes()
         return np.concatenate(parts)
 
     def report(self, path: Location = PAGE) -> str:

@@ -12,7 +12,7 @@ from ray_ood.api.dry_run import estimate_search
 from ray_ood.backend.executor import choose_executor
 from ray_ood.config.files import Overrides, parse_overrides
 from ray_ood.config.sections import ResourceSettings
-from ray_ood.errors import StorageError, UserError, unknown
+from ray_ood.errors import StorageError, UserError, some_of, unknown
 from ray_ood.io.events import emit, listening, note
 from ray_ood.io.storage import Folder, Location
 from ray_ood.reporting.html.files import PAGE, TABLES, NotOurs, write_report
@@ -30,6 +30,8 @@ from ray_ood.search.resources import total
 from ray_ood.search.scheduler import Scheduler
 from ray_ood.search.steps import Request, prepare, search, summarize
 from ray_ood.training.study import slug
+
+_READ_BY_A_PLAN = ("model", "embed", "training", "search", "resources")
 
 
 def tune(
@@ -88,9 +90,9 @@ def tune(
     overrides, folder = parse_overrides(overrides), _out(out, _name(experiment))
     if trials is not None and overrides.setdefault("search.trials", trials) != trials:
         raise UserError("--trials and search.trials say different things. Give one of them.")
-    request = request_for(experiment, folder, methods, overrides, from_run)
-    again = _restarted(request.experiment, restart)
-    return execute(replace(request, restart=again, dry_run=dry_run), verbose)
+    restart = [restart] if isinstance(restart, str) else list(restart or ())
+    request = request_for(experiment, folder, methods, overrides, from_run, restart)
+    return execute(replace(request, dry_run=dry_run), verbose)
 
 
 def request_for(
@@ -99,13 +101,14 @@ def request_for(
     methods: Sequence[str] | None,
     overrides: Mapping[str, Any],
     from_run: Location | None = None,
+    restart: Sequence[str] = (),
 ) -> Request:
     if plan := _plan(experiment, overrides):
         plan = plan.settled(out, methods)
     loaded = Experiment.load(plan.document if plan else experiment, methods, overrides)
     source = Folder.at(from_run) if from_run else None
-    line = command_line("tune", experiment, methods, overrides, out, source)
-    return Request(loaded, out, plan, (), False, line, source)
+    line = command_line("tune", experiment, methods, overrides, out, source, restart)
+    return Request(loaded, out, plan, _restarted(loaded, restart), False, line, source)
 
 
 def train(
@@ -153,7 +156,7 @@ def train(
     loaded = Experiment.load(plan.document if plan else experiment, methods, overrides)
     study = loaded.studies[0].at_defaults()
     if len(loaded.studies) > 1:
-        others = ", ".join(other.name for other in loaded.studies[1:])
+        others = some_of(other.name for other in loaded.studies[1:])
         note(f"Training {study.name}. To train another, use --method with one of: {others}.")
     search = loaded.search.model_copy(update={"trials": 1, "seeds": 0})
     loaded = replace(loaded, studies=[study], search=search)
@@ -186,9 +189,19 @@ def _gpus(resources: ResourceSettings) -> int:
         return int(total(executor.nodes(), "gpus"))
 
 
+def _by_dotted_key(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`{"model": {"name": "mlp"}}` as `{"model.name": "mlp"}`, which is how a plan reads it."""
+    dotted = {}
+    for key, value in overrides.items():
+        is_section = key in _READ_BY_A_PLAN and isinstance(value, Mapping)
+        dotted |= {f"{key}.{k}": v for k, v in value.items()} if is_section else {key: value}
+    return dotted
+
+
 def _plan(experiment: Location | Mapping[str, Any], overrides: Mapping[str, Any]) -> Plan | None:
     if (dataset := named_dataset(experiment)) is None:
         return None
+    overrides = _by_dotted_key(overrides)
     spurned = overrides.get("resources.gpus") == 0 or dataset.manifest.inputs.kind == "features"
     resources = ResourceSettings(ray=overrides.get("resources.ray") is not False)
     return Plan.choose(dataset, 0 if spurned else _gpus(resources), overrides)

@@ -48,6 +48,8 @@ def table_slices(
     chosen = np.sort(generator(2).permutation(len(rows))[:_MOST_ROWS])
     cells, correct = table.read(columns).take(rows[chosen]), (labels.label == prediction)[chosen]
     conditions = (each for column in columns for each in _conditions(cells, column))
+    # A column that says whether the prediction was right explains every mistake, and nothing.
+    conditions = (each for each in conditions if len(np.unique(each.holds == correct)) > 1)
     names = [f"{label} = {name}" for name in labels.classes]
     slices = find_slices(conditions, correct, labels.label[chosen], names)
     return [found.entry(correct) for found in slices]

@@ -196,10 +196,17 @@ class CategoryReader:
 
     def spellings(self) -> dict[str, int]:
         """The codes of the values' common spellings, for a reader that can only look cells up."""
-        stems = [*self.feature.values, *MISSING, *_LOST_IN_PANDAS, *_ANSWERS]
+        stems = [*self.feature.values, *self._spellings, *MISSING, *_LOST_IN_PANDAS, *_ANSWERS]
         cased = [spell(stem) for stem in stems for spell in _CASES]
         texts = dict.fromkeys(text + end for text in cased for end in ("", ".", ".0"))
-        codes = {text: self._code(text, typed=False) for text in texts}
+        # pandas reads `02134` as a number, and a graph trims no no-break space.
+        codes = {text: self._code(text, typed=True) for text in texts}
+        codes |= {
+            padded: codes[v]
+            for v in self.feature.values
+            for padded in (f"{v}\xa0", f"\xa0{v}")
+            if v in codes
+        }
         # onnxruntime turns a DataFrame's gaps into these words.
         gaps = dict.fromkeys(("nan", "None", "<NA>"), self._gap)
         return gaps | {text: code for text, code in codes.items() if code != Vocabulary.UNKNOWN}

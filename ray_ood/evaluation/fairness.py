@@ -26,6 +26,8 @@ GAP_NAMES = {
 }
 # A gap is a difference of fractions, and may exceed an equal limit by this rounding error.
 ROUNDING = 1e-12
+# A model within a limit gives each answer more than this share as often as it is true.
+_LEAST_ANSWERED = 0.1
 # An interval compares this many of the highest rates with as many of the lowest.
 _MOST_COMPARED = 50
 
@@ -66,22 +68,29 @@ def gaps(cells: Cells) -> dict[str, np.ndarray]:
 
 
 def gap_summary(prediction: np.ndarray, labels: Labels, positive: int) -> dict[str, np.ndarray]:
-    """The gaps of predictions [..., rows], and the share of all rows that are selected."""
+    """The gaps of predictions [..., rows], and the shares selected and truly positive."""
     chosen = selected(prediction, labels, positive)
     cells = Cells.of(chosen, outcome_cells(labels, positive), labels.weight)
-    return gaps(cells) | {"selection_rate": np.average(chosen, -1, labels.weight)}
+    return gaps(cells) | overall_shares(np.average(chosen, -1, labels.weight), labels, positive)
+
+
+def overall_shares(
+    selection_rate: np.ndarray, labels: Labels, positive: int
+) -> dict[str, np.ndarray]:
+    """What `excess` needs beside the gaps."""
+    share = np.average(labels.label == positive, weights=labels.weight)
+    return {"selection_rate": selection_rate, "positive_share": np.full_like(selection_rate, share)}
 
 
 def excess(metrics: Mapping[str, np.ndarray | float], limit: Mapping[str, float]) -> np.ndarray:
     """By how much the gap that is furthest over its limit exceeds it; 0 if none does.
 
-    A model that gives every row the same answer has no gap, but it does not count as within.
+    A model that gives nearly every row the same answer has no gap, but does not count as within.
     """
     over = np.max([np.subtract(metrics[gap], most) for gap, most in limit.items()], axis=0)
-    share = np.asarray(metrics["selection_rate"])
-    return np.where(
-        np.minimum(share, 1 - share) < ROUNDING, 1.0, np.where(over < ROUNDING, 0.0, over)
-    )
+    given, true = np.asarray(metrics["selection_rate"]), np.asarray(metrics["positive_share"])
+    is_trivial = (given <= _LEAST_ANSWERED * true) | (1 - given <= _LEAST_ANSWERED * (1 - true))
+    return np.where(is_trivial, 1.0, np.where(over < ROUNDING, 0.0, over))
 
 
 def fairness(

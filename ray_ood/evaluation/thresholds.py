@@ -7,7 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from ray_ood.data.labels import FEWEST_JUDGED, Labels
-from ray_ood.evaluation.fairness import RATES_OF_GAPS, excess, gaps, outcome_cells, rates
+from ray_ood.evaluation.fairness import (
+    RATES_OF_GAPS,
+    excess,
+    gaps,
+    outcome_cells,
+    overall_shares,
+    rates,
+)
 from ray_ood.evaluation.metrics import Cells, rows_by_code
 
 # Under a limit, every group's rates are held for each threshold, so only this many are tried.
@@ -72,9 +79,9 @@ def best_threshold(
     cuts = _candidates(probability, _MOST_TRIED if limit else None)
     keys = [*_merits(cuts, probability, labels, positive, metric)]
     if limit:
-        share = 1 - _below(cuts, probability, np.ones(len(labels))) / len(labels)
+        share = 1 - _below(cuts, probability, labels.weights()) / labels.weights().sum()
         measured = gaps(_selected(cuts, probability, labels, positive))
-        keys.append(-excess(measured | {"selection_rate": share}, limit))
+        keys.append(-excess(measured | overall_shares(share, labels, positive), limit))
     return float(cuts[np.lexsort(keys)[-1]])
 
 

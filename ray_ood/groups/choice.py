@@ -15,9 +15,9 @@ from ray_ood.groups.shortcuts import (
     SPLITS,
     STRONG,
     Sample,
+    marked_class,
     probe,
     spread_over_classes,
-    strength,
 )
 from ray_ood.training.study import InferenceSettings
 
@@ -130,4 +130,4 @@ class Inference:
         vectors = view.read({"train": ids})
         tree = view.fit(vectors, label[ids])
         guess = tree.classes_[tree.predict_proba(vectors).argmax(1)]
-        return strength(guess, label[ids], self._sample.classes) >= _PROMISING
+        return marked_class(guess, label[ids], self._sample.classes)[1] >= _PROMISING

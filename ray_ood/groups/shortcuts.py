@@ -9,7 +9,7 @@ such rows only by being wrong elsewhere. docs/inferred-groups.md defines each me
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,16 @@ def fit_head(vectors: Any, label: np.ndarray, strata: np.ndarray, decay: float) 
 def strength(guess: np.ndarray, label: np.ndarray, classes: int) -> float:
     """Class-balanced agreement with the label, on a scale where chance is 0 and always is 1."""
     return (_agreement(guess, label) * classes - 1) / max(classes - 1, 1)
+
+
+def marked_class(guess: np.ndarray, label: np.ndarray, classes: int) -> tuple[int, float]:
+    """The class that a cue best tells from all the others, and its strength in that."""
+    sizes, hits = (
+        np.bincount(codes, minlength=classes) for codes in (label, label[guess == label])
+    )
+    false = np.bincount(guess, minlength=classes) - hits
+    own = hits / np.maximum(sizes, 1) - false / np.maximum(len(label) - sizes, 1)
+    return int(own.argmax()), float(own.max())
 
 
 def _agreement(guess: np.ndarray, label: np.ndarray) -> float:
@@ -172,6 +182,12 @@ def probe(
     `vectors` are the model's inputs, and `rest` the cue's own view without it, if it can be cut
     out. A cue is `named` if it is one word, column or colour, which is seldom so strong by nature.
     """
+    trained = guess[sample.in_train], sample.label[sample.in_train], sample.classes
+    if named and sample.classes > 2 and strength(*trained) < STRONG:
+        # A cue may mark one class, and say nothing of the others.
+        marked = marked_class(*trained)[0]
+        sample = replace(sample, label=(sample.label == marked).astype(int), classes=2)
+        guess = (guess == marked).astype(int)
     label, train, against = sample.label, sample.in_train, guess != sample.label
     found: dict[str, Any] = {
         "agreement": _agreement(guess[train], label[train]),
@@ -194,17 +210,16 @@ def probe(
     if rest is None:
         found["cosine"] = cosine(vectors, label, guess, sample.classes)
         separate = found["cosine"] <= most_cosine
-        refuted = not separate and against.sum() >= FEWEST_AGAINST
     else:
         shares = sample.held_out_head(rest, label, _DECAY / 10)
         ranks = _ranks(shares, label, guess, among=label)
         found["rank"], off = float(ranks.mean()), abs(ranks.mean() - 0.5)
         separate = off <= max(_RANK_TOLERANCE, _noise(ranks))
-        refuted = not separate
         # If the rest is as plain on these rows as on any, all rows can show how plain that is.
         is_known = is_told or strength(shares.argmax(1), label, sample.classes) > 0.2
     if is_told and _fades(sample, guess) and found.get("cosine", 0) <= _MOST_COSINE_IF_IT_FADES:
         return answer("yes", "fades")
+    refuted = not separate and against.sum() >= FEWEST_AGAINST
     if refuted or (told.mean() + _noise(told) < 0.6 and not is_known):
         return answer("no", "hard_rows")
     if separate and is_told and against.sum() >= FEWEST_AGAINST:

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 
 from ray_ood.data.dataset import Dataset
-from ray_ood.data.preprocessing import Category, Date, Feature, Words
-from ray_ood.groups.shortcuts import balanced, spread_over_classes
+from ray_ood.data.preprocessing import Category, Date, Feature, Number, Words
+from ray_ood.groups.shortcuts import STRONG, balanced, marked_class, spread_over_classes, strength
 
 # A Chinese character, a word, or a run of marks.
 _TOKEN = r"[\u4e00-\u9fff]|\w+|[^\w\s]+"
 _VOCABULARY_ROWS, _MOST_TERMS = 2000, 5000
 _THUMBNAIL_SIDE = 16
 _BLOCK_ROWS = 512
-_PARTS_TRIED = 5
+_PARTS_TRIED, _CODES_TRIED, _MOST_CODES = 5, 50, 16
 # How much Gini impurity a split must remove, with two classes. One value of a category counts
 # for little alone, and a tree on them can only find that category.
 _LEAST_GAIN, _LEAST_GAIN_OF_A_VALUE = 0.03, 0.001
@@ -69,7 +69,7 @@ class SimpleView:
     # Cutting the cue out of the view takes each unit with a feature that correlates with it so
     # much. `units` gives each feature's unit. None: the cue cannot be cut out.
     units: np.ndarray | None = None
-    likeness: float = 0.25
+    likeness: float | np.ndarray = 0.25
 
     def blocks(self, split: str, rows: np.ndarray) -> Iterator[Any]:
         for start in range(0, len(rows), _BLOCK_ROWS):
@@ -88,6 +88,10 @@ class SimpleView:
         signal, weights = np.square(correlations(vectors, label)), balanced(label)
         parts = sorted(self.parts, key=lambda part: -signal[part.places].max())[:_PARTS_TRIED]
         parts += sorted(self.parts, key=lambda part: -signal[part.places].sum())[:_PARTS_TRIED]
+        # Codes may tell the label without correlating with it.
+        parts += [part for part in self.parts if part.least_gain == _LEAST_GAIN_OF_A_VALUE][
+            :_CODES_TRIED
+        ]
         trees = []
         for part in {id(part): part for part in parts}.values():
             gain = part.least_gain * 2 / len(np.unique(label))
@@ -95,7 +99,7 @@ class SimpleView:
                 min_samples_leaf=5, min_impurity_decrease=gain, random_state=0
             )
             own = vectors[:, part.places]
-            trees.append((tree.fit(own, label, weights).score(own, label, weights), part, tree))
+            trees.append((_merit(tree.fit(own, label, weights).predict(own), label), part, tree))
         return Tree(*max(trees, key=lambda scored: scored[0])[1:])
 
     def without(self, vectors: Any, tree: Tree, guess: np.ndarray) -> Any:
@@ -106,6 +110,14 @@ class SimpleView:
         gone[tree.part.places[tree.tree.feature_importances_ > 0]] = True
         kept = np.flatnonzero(~np.isin(self.units, self.units[gone]))
         return vectors[:, kept] if len(kept) else np.zeros((len(guess), 1), np.float32)
+
+
+def _merit(guess: np.ndarray, label: np.ndarray) -> tuple[bool, float]:
+    """A tree that is strong on all classes comes first, then one that best marks a single class."""
+    classes = int(label.max()) + 1
+    overall = strength(guess, label, classes)
+    is_strong = overall >= STRONG
+    return is_strong, overall if is_strong else marked_class(guess, label, classes)[1]
 
 
 def view_names(source: Dataset) -> list[str]:
@@ -138,6 +150,13 @@ def _gap_place(feature: Feature) -> int | None:
     return None if isinstance(coded, Words) or not coded.gaps else coded.width - 1
 
 
+def _holds_codes(feature: Feature) -> bool:
+    """Whether it is a category, or a few whole numbers that may stand for one."""
+    if isinstance(feature, Number):
+        return len(feature.knots) <= _MOST_CODES and all(knot % 1 == 0 for knot in feature.knots)
+    return isinstance(feature, Category)
+
+
 def _of_table(source: Dataset, name: str) -> SimpleView:
     assert source.manifest.preprocessing
     features = source.manifest.preprocessing.features
@@ -150,11 +169,13 @@ def _of_table(source: Dataset, name: str) -> SimpleView:
         if (gap := _gap_place(feature)) is not None:
             gaps.append(start + gap)
         if len(places) and isinstance(feature, Words) == (name == "words"):
-            gain = _LEAST_GAIN_OF_A_VALUE if isinstance(feature, Category) else _LEAST_GAIN
+            gain = _LEAST_GAIN_OF_A_VALUE if _holds_codes(feature) else _LEAST_GAIN
             parts.append(Part(places, feature.column, gain))
     if name != "gaps":
         # Of other columns, only a copy of the cue goes with it.
-        return SimpleView(name, np.asarray, source, parts, units, 0.25 if name == "words" else 0.9)
+        alike = [0.25 if name == "words" and isinstance(f, Words) else 0.9 for f in features]
+        likeness = np.repeat(alike, [feature.width for feature in features])
+        return SimpleView(name, np.asarray, source, parts, units, likeness)
 
     def with_count(rows: np.ndarray) -> np.ndarray:
         return np.column_stack([rows, rows[:, gaps].sum(1)])

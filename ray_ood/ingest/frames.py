@@ -26,6 +26,10 @@ def attribute_frame(sensitive_features: Any) -> pd.DataFrame | None:
     return frame.rename(columns=lambda name: name if isinstance(name, str) else f"attribute {name}")
 
 
+def _is_unordered(kind: Any) -> bool:
+    return isinstance(kind, pd.CategoricalDtype) and not kind.ordered
+
+
 def prepare_frame(
     inputs: pd.DataFrame,
     label: np.ndarray,
@@ -52,6 +56,7 @@ def prepare_frame(
         "label": add("label", label),
         "attribute": [add(name, values) for name, values in columns],
         "keep": list(inputs.columns),
+        "category": [name for name, kind in inputs.dtypes.items() if _is_unordered(kind)],
         "shares": list(shares),
         "seed": seed,
         "draw_splits": True,

@@ -4,6 +4,7 @@ Only the training rows have a say. Only the suspects of a screening are looked a
 """
 
 import re
+import shlex
 from collections.abc import Mapping
 
 import numpy as np
@@ -82,7 +83,10 @@ def check_inputs(
                 else _in_categories(cells, column, own, sample, column in options.category)
             )
         else:
-            how, strong = _in_words(cells.text(column).take(sample.rows), sample.label), False
+            how, strong = (
+                _in_words(column, cells.text(column).take(sample.rows), sample.label),
+                False,
+            )
         if how or strong:
             found[column] = how
     # Classes that lie apart in several measurements are clusters, and no copy of the label.
@@ -224,23 +228,26 @@ def _neighbours_agree(values: np.ndarray, label: np.ndarray) -> bool:
     return bool((agreeing[sizes > 0] / (sizes[sizes > 0] - 1)).min() >= STRONG)
 
 
-def _in_words(text: pa.Array, label: np.ndarray) -> str | None:
+def _in_words(column: str, text: pa.Array, label: np.ndarray) -> str | None:
     """How a text restates the label: by being empty, or by words that belong to one class."""
     if _marks_classes(text.is_null().to_numpy(False), label):
         return _BY_GAPS
     words, rows = split_words(text)
     filled = pc.not_equal(words, "").to_numpy(False)
-    codes, rows = np.divmod(np.unique((text_codes(words) * len(text) + rows)[filled]), len(text))
+    each = text_codes(words)
+    codes, rows = np.divmod(np.unique((each * len(text) + rows)[filled]), len(text))
     # Only a word that a large part of the smallest class uses can stand for a class.
     smallest = np.unique(label, return_counts=True)[1].min()
     common = np.bincount(codes)[codes] >= max(2 * _FEWEST_IN_CLASS, _EXACT * smallest)
     if not common.any():
         return None
-    codes, rows = np.unique(codes[common], return_inverse=True)[1], rows[common]
+    (used, codes), rows = np.unique(codes[common], return_inverse=True), rows[common]
     sizes = np.bincount(label)
     counts = np.zeros((codes.max() + 1, len(sizes)))
     np.add.at(counts, (codes, label[rows]), 1)
     telling = counts >= _EXACT * np.maximum(sizes, counts.sum(1, keepdims=True))
     if telling.any(0).sum() >= np.count_nonzero(sizes) - 1:
-        return "one of its words reveals the class"
+        word = words[int((each == used[telling.any(1).argmax()]).argmax())].as_py()
+        flag = shlex.quote(f"{column}~{word}")
+        return f"the word '{word}' reveals the class, and --drop {flag} would cut it out"
     return None

@@ -241,6 +241,12 @@ def assign_roles(options: TableOptions, label: str) -> dict[str, str]:
         raise UserError(f"{label} is the label, and cannot have another role too.")
     if both := [column for column in options.drop if column in inputs]:
         raise UserError(f"{both[0]} cannot be both dropped and the model's input.")
+    if options.attribute_as_input and (both := [c for c in options.drop if c in options.attribute]):
+        raise UserError(
+            f"--attribute-as-input keeps {both[0]} as an input. Leave out that flag, or --drop."
+        )
+    if both := [column for column in options.keep if column in options.drop]:
+        raise UserError(f"--keep and --drop both name {both[0]}. Leave one of them out.")
     no_inputs = {label, *options.drop, *options.named}
     no_inputs -= {*options.attribute} if options.attribute_as_input else set()
     if both := [column for column in options.keep if column in no_inputs]:

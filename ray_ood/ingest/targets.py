@@ -33,7 +33,7 @@ _TOTALS = ("total", "totals", "grand total", "sum")
 # What a dataset records of the way it was made. Models and reports copy it, so it holds no path
 # and no value of a cell.
 _ROLES = ("label", "attribute", "environment", "entity", "weight", "split")
-_RECORDED = {*_ROLES, "keep", "shares", "seed"}
+_RECORDED = {"unknown", *_ROLES, "keep", "shares", "seed"}
 
 
 @dataclass(frozen=True)

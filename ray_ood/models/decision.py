@@ -13,6 +13,8 @@ class AttributeThresholds(BaseModel, frozen=True, allow_inf_nan=False):
     # How `predict` finds a new row's attribute: the columns that make it up, and its values.
     columns: tuple[str, ...] = ()
     names: dict[int, str] = {}
+    # The cells that `--unknown` made missing.
+    unknown: tuple[str, ...] = ()
 
 
 class Decision(BaseModel):
@@ -30,6 +32,14 @@ class Decision(BaseModel):
     per_attribute: AttributeThresholds | None = Field(
         default=None, exclude_if=lambda own: own is None
     )
+
+    def without(self, codes: set[int]) -> "Decision":
+        """The decision in which these attributes take the common threshold."""
+        own = self.per_attribute.thresholds if self.per_attribute else {}
+        kept = {code: threshold for code, threshold in own.items() if code not in codes}
+        return self.model_copy(
+            update={"per_attribute": AttributeThresholds(thresholds=kept) if kept else None}
+        )
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """softmax(scale * logits + bias), in float64."""

@@ -14,6 +14,7 @@ from ray_ood.reporting.terminal.tables import spelt
 from ray_ood.runs.experiment import EXPERIMENT, read_own
 from ray_ood.runs.records import Record, ranked
 from ray_ood.search.saturation import saturation
+from ray_ood.training.idle import idle_settings
 from ray_ood.training.study import Study
 
 _EDGE = 0.05
@@ -58,6 +59,7 @@ def widening_command(report_data: ReportData, name: str) -> str | None:
         words = ["ray-ood", "tune", str(folder / EXPERIMENT), "--method", name]
     elif commands := report_data.about.commands:  # The file of that name is the user's.
         words = shlex.split(commands[-1])[:-2]
+        words = words[: words.index("--restart")] if "--restart" in words else words
     else:
         return None
     changes: dict[str, object] = {edge.key: edge.wider.written() for edge in edges}
@@ -71,8 +73,9 @@ def _edges(study: Study, records: list[Record], winner: int | None) -> Iterator[
     if len(scored := ranked(records)) < 2 or saturation(records):
         return
     params = next((record for record in scored if record.number == winner), scored[0]).params
+    unread = {"training.seed", *idle_settings(study.trial(params))}
     for key, span in study.ranges.items():
-        if key == "training.seed" or (side := _side(span, params[key])) is None:
+        if key in unread or (side := _side(span, params[key])) is None:
             continue
         # A range that ends at its setting's own limit cannot be widened.
         for end in _further(span, side):

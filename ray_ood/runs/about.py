@@ -32,6 +32,7 @@ def command_line(
     overrides: Mapping[str, Any],
     out: Folder,
     from_run: Folder | None = None,
+    restart: Iterable[str] = (),
 ) -> str:
     """The command that does what a call did. For a mapping, it names the run's own copy."""
     file = (
@@ -43,6 +44,7 @@ def command_line(
         text = json.dumps(value, default=str, ensure_ascii=False)
         words.append(f"{key}={value if isinstance(value, str | os.PathLike) else text}")
     words += ["--from", str(from_run)] if from_run else []
+    words += [word for name in sorted(restart) for word in ("--restart", name)]
     return shlex.join([*words, "--out", str(out)])
 
 
@@ -99,7 +101,7 @@ class About:
 
     def write(self, run: Run, command: str | None) -> None:
         earlier = About.read(run).commands if run.folder.has(ABOUT) else []
-        commands = list(dict.fromkeys(filter(None, [*earlier, command])))
+        commands = [*earlier, command] if command and earlier[-1:] != [command] else earlier
         run.folder.write_json(ABOUT, FORMAT, asdict(replace(self, commands=commands)))
 
     @classmethod

@@ -5,6 +5,7 @@ from typing import Any
 
 from ray_ood.config.plugins import is_plugin
 from ray_ood.runs.records import Record
+from ray_ood.training.idle import idle_settings
 from ray_ood.training.study import Params, Study
 
 
@@ -65,7 +66,13 @@ class Space:
 
     def completed(self, params: Params) -> Params:
         """With the value of each setting that was fixed when the trial was asked for."""
-        return params | {key: was for key, was in self.study.changed.items() if key not in params}
+        changed, ranges = self.study.changed, self.study.ranges
+        params = params | {key: was for key, was in changed.items() if key not in params}
+        # A value that the trial never read, such as a linear model's width, rules nothing out.
+        if outside := [key for key in changed if key in ranges and params[key] not in ranges[key]]:
+            idle = idle_settings(self.study.trial(params))
+            params |= {key: ranges[key].values[0] for key in outside if key in idle}
+        return params
 
     def holds(self, params: Params) -> bool:
         params, ranges = self.completed(params), self.study.ranges

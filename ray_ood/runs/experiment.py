@@ -153,6 +153,8 @@ class Experiment:
     decision_overrides: Mapping[str, Any] = field(default_factory=dict)
     # It is not written to a run's files, so that whoever repeats the run logs nothing unasked.
     tracking: TrackingSettings = field(default_factory=TrackingSettings)
+    # The file's studies, whichever of them were chosen.
+    in_file: list[Study] = field(default_factory=list, compare=False)
 
     @classmethod
     def load(
@@ -207,6 +209,7 @@ class Experiment:
             decision_in_file=mapping(experiment.get("decision"), "decision"),
             decision_overrides={k: v for k, v in parsed.items() if k.split(".")[0] == "decision"},
             tracking=TrackingSettings.parse(document.get("tracking") or {}, "tracking"),
+            in_file=every,
         )
 
     @property

@@ -24,6 +24,7 @@ from ray_ood.runs.trial_log import stored_requests
 from ray_ood.training.checkpoint import FILE as CHECKPOINT
 from ray_ood.training.study import KINDS, Study, parse_studies, slug
 
+_MOST_ANNOUNCED = 5
 FORMAT = 2
 _FIX = "Restore it from a copy, or choose another --out. The models in winners/ do not need it."
 
@@ -219,7 +220,10 @@ class Run:
             self._delete_study(name)
         if stored.get("format") == 1:
             (self.folder / "scratch/stages").delete_matching(r".+-[0-9a-f]{16}\.safetensors")
-        own_studies = [self._continued(kept.get(s.name), s) for s in experiment.studies]
+        own_studies = [
+            changes.continued(kept[s.name], s) if s.name in kept else s for s in experiment.studies
+        ]
+        self._announce([(kept[s.name], s) for s in own_studies if s.name in kept])
         studies = kept | {study.name: study for study in own_studies}
         entries = {name: study.entry() for name, study in studies.items()}
         earlier = stored["identity"] if kept else {}
@@ -236,23 +240,37 @@ class Run:
         self.folder.write_json(RUN, FORMAT, document)
         for plugin in {plugin for study in own_studies for plugin in study.plugins.values()}:
             self.folder.write(f"{CODE}/{plugin.digest}.py", plugin.source.encode())
-        write_own(self.folder, experiment.document(entries))
+        write_own(self.folder, experiment.document(self._with_budgets(studies, experiment)))
         return replace(experiment, studies=own_studies)
 
-    def _continued(self, before: Study | None, now: Study) -> Study:
-        if before is None:
-            return now
-        study = changes.continued(before, now)
-        if keys := changes.differing(before, now):
-            self.folder.delete(RESULTS)  # Its winner may lie outside the new ranges.
-            asked, space = stored_requests(self.jobs(now.name)), now.space()
+    def _with_budgets(self, studies: Mapping[str, Study], experiment: Experiment) -> dict[str, Any]:
+        """The studies' entries. One that has more trials than its budget is repeated with all."""
+        entries = {}
+        for name, study in studies.items():
+            had = len(stored_requests(self.jobs(name)))
+            more = (
+                {"search": {"trials": had}}
+                if had > (study.search.trials or experiment.search.trials)
+                else {}
+            )
+            entries[name] = study.entry() | more
+        return entries
+
+    def _announce(self, pairs: list[tuple[Study, Study]]) -> None:
+        """Say how these studies have changed since the last command."""
+        changed = [(now, keys) for before, now in pairs if (keys := changes.differing(before, now))]
+        if changed:
+            self.folder.delete(RESULTS)  # A winner may lie outside the new ranges.
+        for study, keys in changed[:_MOST_ANNOUNCED]:
+            asked, space = stored_requests(self.jobs(study.name)), study.space()
             listed = ", ".join(f"{key} is now {one_line(space.get(key))}" for key in keys)
             inside = sum(map(changes.Space(study).holds, asked))
             note(
-                f"In {now.name}, {listed}. Its {len(asked):,} trials are kept, and "
+                f"In {study.name}, {listed}. Its {len(asked):,} trials are kept, and "
                 f"{inside:,} of them can still win."
             )
-        return study
+        if rest := changed[_MOST_ANNOUNCED:]:
+            note(f"{len(rest):,} more studies have changed too.")
 
     def _delete_study(self, name: str) -> None:
         winner = self.winner(name)

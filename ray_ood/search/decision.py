@@ -8,12 +8,12 @@ import numpy as np
 
 from ray_ood.config.sections import DecisionSettings, ThresholdMetric
 from ray_ood.data.dataset import Dataset
-from ray_ood.data.labels import Labels
+from ray_ood.data.labels import FEWEST_JUDGED, Labels
 from ray_ood.errors import UserError
 from ray_ood.evaluation.anonymity import shareable_labels
 from ray_ood.evaluation.calibration import fit_calibration
 from ray_ood.evaluation.environments import across_environments
-from ray_ood.evaluation.fairness import GAP_NAMES, gap_summary
+from ray_ood.evaluation.fairness import GAP_NAMES, RATES_OF_GAPS, gap_summary, outcome_cells
 from ray_ood.evaluation.metrics import Metrics, Scores, average
 from ray_ood.evaluation.positives import Detection, positive_class
 from ray_ood.evaluation.selection import RULES, Rule
@@ -22,6 +22,7 @@ from ray_ood.evaluation.thresholds import (
     threshold_reaching,
     thresholds_by_attribute,
 )
+from ray_ood.io.events import note
 from ray_ood.models.decision import AttributeThresholds, Decision
 from ray_ood.runs.experiment import Experiment
 
@@ -61,6 +62,28 @@ def check_limit(rule: Rule, dataset: Dataset) -> None:
         raise UserError(
             f"The validation rows of {name} cannot measure {GAP_NAMES[gap]}, since fewer than two "
             "attributes have the rows for it. Leave it out of search.limit."
+        )
+    _warn_of_few_rows(rule, shareable_labels(dataset)["validation"])
+
+
+def _warn_of_few_rows(rule: Rule, labels: Labels) -> None:
+    """A rate of a handful of rows moves in steps that are wider than the limit."""
+    cell = outcome_cells(labels, rule.positive or 0)
+    negatives, positives = (
+        np.bincount(cell[cell >= 0], minlength=2 * len(labels.attributes)).reshape(-1, 2).T
+    )
+    rows = {
+        "true_positive": positives,
+        "false_positive": negatives,
+        "selection": positives + negatives,
+    }
+    counts = np.array([rows[rate] for gap in rule.limit for rate in RATES_OF_GAPS[gap]])
+    fewest = np.where(counts > 0, counts, FEWEST_JUDGED).min(0)
+    if fewest.min() < FEWEST_JUDGED:
+        note(
+            f"Warning: a rate of the attribute '{labels.attributes[fewest.argmin()]}' rests on "
+            f"{fewest.min()} validation row(s), so a useful model will hardly keep search.limit. "
+            "Merge that attribute with another, or give validation more rows."
         )
 
 
@@ -128,8 +151,13 @@ def fit_and_score(
     positive = positive_of(asked, dataset)
     rule, labels = replace(rule, positive=positive), shareable_labels(dataset)
     entities = {split: dataset.entities(split) for split in labels}
+    # A saved model names the attributes that have a threshold, so a rare one gets none.
+    pairs = enumerate(
+        zip(labels["validation"].attributes, dataset.manifest.attributes, strict=True)
+    )
+    rare = {code for code, (shown, name) in pairs if shown != name}
     decisions = {
-        seed: fit_decision(asked, rule, by_split["validation"], labels["validation"])
+        seed: fit_decision(asked, rule, by_split["validation"], labels["validation"]).without(rare)
         for seed, by_split in logits.items()
     }
     saved, *fresh = (_metrics(decisions[seed], logits[seed], labels, entities) for seed in logits)
@@ -141,12 +169,13 @@ def fit_and_score(
         "threshold": decision.turning_point() if len(labels["train"].classes) == 2 else None,
     }
     if own := decision.per_attribute:
-        shown, manifest = labels["validation"].attributes, dataset.manifest
+        manifest = dataset.manifest
         columns = manifest.origin.get("attribute") or ["attribute"]
         names = {code: manifest.attributes[code] for code in own.thresholds}
-        own = AttributeThresholds(thresholds=own.thresholds, columns=tuple(columns), names=names)
+        unknown = tuple(manifest.origin.get("unknown", ()))
+        own = own.model_copy(update={"columns": tuple(columns), "names": names, "unknown": unknown})
         decision = decision.model_copy(update={"per_attribute": own})
-        thresholds = {shown[code]: value for code, value in own.thresholds.items()}
+        thresholds = {names[code]: value for code, value in own.thresholds.items()}
         described |= {"thresholds": thresholds, "attribute_columns": columns}
     limit = (
         {"limit": dict(rule.limit), "within_limit": rule.is_within_limit(saved["validation"])}

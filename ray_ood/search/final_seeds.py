@@ -38,6 +38,7 @@ class FinalSeeds:
         self.study, self.experiment, self.run = study, experiment, run
         self.target = run.winner(study.name)
         self.jobs, self.search_model = trial_log.folder, trial_log.best_model
+        self.outside = {record.number for record in trial_log.records if not record.eligible}
         self.best, self.facts = chosen.record, chosen.facts
         self.trial = study.trial(chosen.params)
         self.folder = self.jobs / f"winner-{self.best.number:05d}"
@@ -137,11 +138,9 @@ class FinalSeeds:
             update={"trials": 1, "finalists": None, "average": 1, "hours": None}
         )
         alone, name = replace(self.experiment, search=search), self.study.name
-        if (before := read_winner(self.target)) and before["trial"] != self.best.number:
-            note(
-                f"In {name}, trial {self.best.number} did better than trial {before['trial']}, so "
-                f"its model replaces the one in {self.target}."
-            )
+        if (before := read_winner(self.target)) and not self._stored():
+            reason = self._why_replaced(before["trial"])
+            note(f"In {name}, {reason}, so its model replaces the one in {self.target}.")
         return winners.ScoreJob(
             self.study.name,
             self.folder,
@@ -157,6 +156,13 @@ class FinalSeeds:
             target=self.target,
             target_rows=self.run.rows(name),
         )
+
+    def _why_replaced(self, earlier: int) -> str:
+        if earlier in self.outside:
+            return f"trial {earlier} is outside the ranges now, and trial {self.best.number} wins"
+        if earlier == self.best.number:
+            return f"trial {earlier} was trained on another seed"
+        return f"trial {self.best.number} did better than trial {earlier}"
 
     def _renew_finalists(self) -> None:
         """A winner that has beaten other finalists than before needs no scoring again."""

@@ -133,7 +133,9 @@ class Finalists:
             self.stored.get("trial") == trial_log.best.number and not before and not self.asked
         )
         has_seeds = search.seeds or self.stored.get("seeds_asked")
-        by_default = before.get("trials") or (has_seeds and not out_of_time and not self.is_older)
+        # Keeping a limit belongs to one trained model, and the same settings may miss it next time.
+        is_wanted = has_seeds and not (out_of_time or self.is_older or search.limit)
+        by_default = before.get("trials") or is_wanted
         close = within_noise(records, validation, search.select or "")
         count, rounds = 1, 0
         if self.asked or (by_default and not saturation(records)):
@@ -166,9 +168,13 @@ class Finalists:
 
     def choose(self) -> Chosen:
         """Call this once the jobs have ended."""
+        best, model = self.trial_log.best, self.trial_log.best_model
+        assert best is not None and model is not None
         if self.entries and self._is_decided:
             kept = {k: v for k, v in self.stored.items() if k in ("step", "remark", "finalists")}
             kept["finalists"] = kept["finalists"] | {"asked": self.asked}
+            if all(row["mean"] is None for row in kept["finalists"]["trials"]):
+                return Chosen(best, best.params, self.trial_log.entries[best.number], model, kept)
             return self._finalist(self.stored["trial"], kept)
         outcomes: dict[int, list[TrialResult]] = {record.number: [] for record in self.records}
         for entry in self.entries:
@@ -185,8 +191,6 @@ class Finalists:
         if means:
             number = max(means, key=means.__getitem__)
             return self._finalist(number, facts | _training(outcomes[number][0]))
-        best, model = self.trial_log.best, self.trial_log.best_model
-        assert best is not None and model is not None
         facts["finalists"]["trials"] = rows if self.entries else []
         facts = ({} if self.is_older else facts) | _training(best.outcome)
         return Chosen(best, best.params, self.trial_log.entries[best.number], model, facts)

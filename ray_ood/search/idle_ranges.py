@@ -26,10 +26,11 @@ def without_idle_ranges(
     """
     kind = "features" if experiment.embed else dataset.manifest.inputs.kind
     stored = {name: study for name, study in run.studies().items() if name not in restart}
-    idle = {study.name: always_idle(study, kind) for study in experiment.studies}
+    every = {study.name: study for study in (*experiment.in_file, *experiment.studies)}
+    idle = {name: always_idle(study, kind) for name, study in every.items()}
     used = {
         (key, span)
-        for study in experiment.studies
+        for study in every.values()
         for key, span in study.ranges.items()
         if key not in idle[study.name]
     }

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ray_ood.config.files import bundled, dump_yaml, parse_yaml
+from ray_ood.config.files import bundled, dump_yaml, parse_yaml, with_override
 from ray_ood.config.plugins import is_plugin
 from ray_ood.config.sections import TREES
 from ray_ood.data.dataset import Dataset
@@ -56,6 +56,16 @@ def _plugins(value: Any) -> set[str]:
     return {value} if is_plugin(value) else set()
 
 
+def _as_asked(rule: Choice, overrides: Mapping[str, Any]) -> Choice:
+    """The rule and the limit that the command gives, so that `plan.yaml` repeats the search."""
+    document = rule.sections
+    for key, value in overrides.items():
+        if key.split(".")[:2] in (["search", "select"], ["search", "limit"]) and value is not None:
+            document = with_override(document, key, value)
+    asked = overrides.get("search.select")
+    return Choice(document, f"{asked}, as asked" if asked else rule.reason)
+
+
 @dataclass(frozen=True)
 class Plan:
     """`document` is the experiment to load, and `chosen` what `plan.yaml` holds of it.
@@ -86,11 +96,8 @@ class Plan:
         infers = any("groups" in study for study in methods.sections["methods"].values())
         if infers:
             methods = with_logistic(methods, model, dataset)
-        choices = {
-            "Model": model,
-            "Methods": methods,
-            "Selection metric": choose_rule(dataset.labels("validation"), infers),
-        }
+        rule = _as_asked(choose_rule(dataset.labels("validation"), infers), overrides)
+        choices = {"Model": model, "Methods": methods, "Selection metric": rule}
         document: dict[str, Any] = {"format": FORMAT, "data": dataset.folder.uri}
         for choice in choices.values():
             for key, section in choice.sections.items():

@@ -6,6 +6,7 @@ from ray_ood.errors import UserError
 from ray_ood.models.decision import AttributeThresholds
 from ray_ood.tables import Cells, Coding, Table, Vocabulary, read_attribute
 from ray_ood.tables.derived import Derived, possible_columns, with_derived
+from ray_ood.tables.names import affirms
 
 
 class AttributeReader:
@@ -39,7 +40,8 @@ class AttributeReader:
         """A column's name as training spelt it, and each row's value."""
         derived = Derived.parse(self._table, name)
         column = derived.name if derived else self._table.find(name)
-        coded = read_attribute(with_derived(cells, filter(None, [derived])), [column], Coding())
+        cells = with_derived(cells, filter(None, [derived]), self._own.unknown)
+        coded = read_attribute(cells, [column], Coding(self._own.unknown))
         title = name[: len(name) - len(derived.name) + len(derived.column)] if derived else name
         return title, np.array([*coded.vocabulary.names, ""], object)[coded.codes].tolist()
 
@@ -47,6 +49,8 @@ class AttributeReader:
         if name in self._exact:
             return self._exact[name]
         place = self._vocabulary.code(name)
+        if place < 0 and (said := affirms(name)) is not None:  # Such as 1 for True.
+            return next((code for code, own in self._own.names.items() if affirms(own) is said), -1)
         return self._codes[place] if place >= 0 else -1
 
     def notes(self) -> list[str]:

@@ -18,8 +18,8 @@ def _is_part_of_a_word(character: str) -> bool:
 
 def _pattern(phrase: str) -> re.Pattern[str]:
     words = phrase.split()
-    before = r"(?<!\w)" * _is_part_of_a_word(words[0][0])
-    after = r"(?!\w)" * _is_part_of_a_word(words[-1][-1])
+    before = r"(?<![^\W_])" * _is_part_of_a_word(words[0][0])
+    after = r"(?![^\W_])" * _is_part_of_a_word(words[-1][-1])
     return re.compile(before + r"\s+".join(map(re.escape, words)) + after, re.IGNORECASE)
 
 

@@ -67,6 +67,12 @@ def test_in_a_pipeline_under_cross_validation():
     assert (scores > 0.7).all()
 
 
+def test_a_class_that_weighs_nothing_is_refused():
+    X, y, _ = birds(50, 0.9)
+    with pytest.raises(ValueError, match="Every row of class NA has weight 0"):
+        RobustClassifier().fit(X, y, weights=y == "na")
+
+
 def test_thresholds_by_attribute_need_the_attribute_and_the_run_can_be_kept(tmp_path):
     X, y, z = birds(1500, 0.7)
     overrides = SHORT | {"decision.threshold": "per_attribute"}

@@ -91,11 +91,15 @@ def test_a_model_within_the_limit_outranks_one_over_it_unless_it_gives_one_answe
     rule = replace(RULES["accuracy"], limit={"equalized_odds": 0.03})
 
     def rank(accuracy, gap, selected=0.4):
-        row = dict.fromkeys(["worst_class", "loss"], 0.5) | {"selection_rate": selected}
+        row = dict.fromkeys(["worst_class", "loss"], 0.5) | {
+            "selection_rate": selected,
+            "positive_share": 0.5,
+        }
         return rule.rank(row | {"accuracy": accuracy, "equalized_odds": gap})[0]
 
     assert rank(0.8, 0.33 - 0.3) == 0.8
     assert rank(0.6, 0.01) > rank(0.7, 0.04) > rank(0.9, 0.2) > rank(0.76, 0, selected=0)
+    assert rank(0.76, 0, selected=0.04) == rank(0.76, 0, selected=0.96) == rank(0.76, 0, selected=0)
 
 
 @pytest.mark.parametrize("gap", FAIRLEARN)

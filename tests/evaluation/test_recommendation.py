@@ -39,7 +39,10 @@ def test_the_simpler_leader_is_taken_only_where_the_lead_is_small_and_chance(lea
 
 
 def test_a_simpler_study_over_the_limit_is_never_taken():
-    limit, rate = {"limit": {"equalized_odds": 0.03}}, {"selection_rate": 0.5}
+    limit, rate = (
+        {"limit": {"equalized_odds": 0.03}},
+        {"selection_rate": 0.5, "positive_share": 0.5},
+    )
     gaps = {"erm": 0.031, "rcsv": 0.02}
     studies = [
         study(m, "accuracy", 0.8, equalized_odds=gap, **rate) | limit for m, gap in gaps.items()

@@ -174,3 +174,30 @@ def test_a_files_size_is_a_cue(tmp_path):
         Image.fromarray(grey).save(folder / f"{row}.png")
     uri = ray_ood.prepare("images", source=tmp_path / "photos", size=32, out=tmp_path / "data")
     assert cues_of(Dataset.open(Folder.at(uri)))[1][0].name == "width in pixels"
+
+
+def test_codes_are_listed_and_gaps_in_several_columns_are_one_cue(tmp_path):
+    draws, label, has = planted()
+    sites = np.array([[101, 305, 702, 950], [204, 410, 808, 999]])[1 * has, np.arange(ROWS) % 4]
+    noise = draws.normal(size=(ROWS, 4))
+    rows = {"y": label, "site": sites, "size": noise[:, 0]}
+    first = cues_of(prepared(tmp_path / "codes", rows))[1][0]
+    assert (
+        first.condition.name.startswith("site is one of") and first.condition.name.count(",") == 3
+    )
+    assert first.flags["attribute"] == "--attribute site"
+    noise[has, np.arange(has.sum()) % 3] = np.nan
+    first = cues_of(prepared(tmp_path / "gaps", dict(zip("abcd", noise.T, strict=True), y=label)))[
+        1
+    ][0]
+    assert (first.condition.name, first.flags) == (
+        "one of a, b, c is missing",
+        {"drop": "--drop a --drop b --drop c"},
+    )
+    assert np.isfinite(first.without(np.arange(20))).all()
+
+
+def test_a_category_that_is_a_sentence_is_masked():
+    column = Column("note", np.array([0.0, 1]), ["Patient was referred to Dr Smith", "None"])
+    assert column.among([0]).masked == "note has a certain value"
+    assert Column("site", np.array([0.0, 1]), ["New York", "Oslo"]).among([0]).masked is None

@@ -77,6 +77,21 @@ def test_a_column_is_found_exactly(classes, tmp_path):
     assert "the column 'office'" in probe_sentence(vars(best))
 
 
+def test_whole_numbers_that_are_codes_are_found(tmp_path):
+    label, cue, honest = draw(0.9)
+    sites = np.array([[101, 305, 702, 950], [204, 410, 808, 999]])[cue, np.arange(len(cue)) % 4]
+    assert_finds(choose(table(tmp_path, label, honest, site=sites)), "columns", cue)
+
+
+def test_a_column_that_marks_one_class_of_four_is_found(tmp_path):
+    generator = np.random.default_rng(0)
+    label = generator.integers(4, size=len(SPLIT))
+    is_web = (label == 0) ^ (generator.random(len(SPLIT)) < 0.06)
+    honest = generator.normal(size=(len(SPLIT), 4)) + 1.5 * np.eye(4)[label]
+    best = choose(table(tmp_path, label, honest, channel=np.where(is_web, "web", "phone")))
+    assert (best.column, best.probe["answer"]) == ("channel", "yes")
+
+
 def test_gaps_that_are_spread_over_columns_are_found(tmp_path):
     label, cue, honest = draw(0.9)
     noise = np.random.default_rng(1).normal(size=(len(cue), 3))

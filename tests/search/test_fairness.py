@@ -1,8 +1,11 @@
 """A limit on the gap, thresholds by attribute and rows' weights, in whole runs and in `audit`."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 
 import ray_ood
 from ray_ood import UserError
@@ -74,6 +77,24 @@ def test_a_limit_that_only_thresholds_by_attribute_can_keep(data, tmp_path, caps
         ray_ood.export(tmp_path, out=tmp_path / "model.onnx")
     with pytest.raises(UserError, match=r"search\.limit was"):
         tune_here(data, tmp_path, ["erm"], asked | {"search.limit.equalized_odds": 0.1})
+
+
+@pytest.mark.slow
+def test_a_plan_keeps_the_limit_and_a_rare_attribute_gets_no_threshold(tmp_path, capsys):
+    rows = applicants(900, 0).assign(person=range(900), split=["train", "validation", "test"] * 300)
+    rows.loc[:239, ["sex", "person"]] = [("Alice", -1 - row % 3) for row in range(240)]
+    rows.loc[240:254, "sex"], rows.loc[255:300, "sex"] = "X", "-1"
+    roles = {"label": "hired", "attribute": "sex", "entity": "person", "split": "split"}
+    data = ray_ood.prepare("table", source=rows, **roles, unknown="-1", out=tmp_path / "data")
+    search = {"select": "accuracy", "limit": {"equalized_odds": 0.2}}
+    asked = SHORT | {"search": search, "decision.threshold": "per_attribute"}
+    study = tune_here(data, run := tmp_path / "run", ["erm"], asked)["methods"]["erm"]
+    assert "a rate of the attribute 'X' rests on" in " ".join(capsys.readouterr().err.split())
+    assert search.items() <= yaml.safe_load((run / "plan.yaml").read_text())["search"].items()
+    assert list(study["decision"]["thresholds"]) == ["F", "M"] and not study["finalists"]["trials"]
+    model = (run / "winners/erm/model.json").read_text()
+    assert "Alice" not in model
+    assert json.loads(model)["decision"]["per_attribute"]["unknown"] == ["-1"]
 
 
 def test_a_limit_needs_attributes(tmp_path):

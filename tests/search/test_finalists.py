@@ -229,3 +229,17 @@ def test_a_saturated_search_stops_and_says_first_that_test_is_different(
         assert text.index("is not like the test split") < text.index("Take ermrs_yz")
         assert "4 of its 4 trials tie at 100.0%" in text
     assert tuned(experiment, run, "search.stop_on_ties=false", "search.trials=5")["trials"] == 5
+
+
+@pytest.mark.slow
+def test_where_every_finalist_fails_the_best_trial_wins_each_time(experiment, tmp_path):
+    (file := tmp_path / "shaky.py").write_text(
+        "import torch\nfrom ray_ood.methods.erm import ERM\n"
+        "class Shaky(ERM):\n"
+        "    def loss(self, step):\n"
+        "        return super().loss(step) * (1 if torch.initial_seed() < 99 else torch.nan)\n"
+    )
+    shaky = experiment | {"methods": {"ermrs_yz": {"method": f"{file}:Shaky"}}}
+    entry = tuned(shaky, tmp_path / "run")
+    assert [row["mean"] for row in entry["finalists"]["trials"]] == [None] * 3
+    assert tuned(shaky, tmp_path / "run") == entry

@@ -298,3 +298,37 @@ def test_a_shared_or_default_range_is_searched_only_where_it_matters(experiment,
     for count in (1, 2):
         results = tune_here(experiment, tmp_path, overrides=change, trials=count)["methods"]
         assert [entry["searched"] for entry in results.values()] == [["model.width", LR], [LR]]
+
+
+@pytest.mark.slow
+def test_a_width_that_a_trial_never_read_neither_rules_it_out_nor_is_widened(
+    experiment, tmp_path, trained, capsys
+):
+    linear = experiment | {"optimizer": {"lr": {"choice": [0.01, 0.03]}}}
+    tune_here(linear, tmp_path)
+    freed = ["model.name={choice: [linear, mlp]}", "model.width={choice: [2, 3, 4]}"]
+    tune_here(linear, tmp_path, None, [*freed, "search.trials=12"])
+    assert "2 of them can still win" in " ".join(capsys.readouterr().err.split())
+    assert len(trained) == 2 + 2 * 3
+
+
+@pytest.mark.slow
+def test_a_run_records_a_restart_a_command_that_returns_and_all_its_trials(experiment, run):
+    tune_here(experiment, run, restart=["erm"])
+    tune_here(experiment, run)
+    tune_here(experiment, run, None, ["search.trials=2"])
+    first, restarted, again, _ = json.loads((run / "about.json").read_text())["commands"]
+    assert "--restart erm" in restarted and "--restart" not in first + again
+    assert Experiment.load(run / "experiment.yaml").studies[0].budget(2) == 6
+
+
+@pytest.mark.slow
+def test_a_range_that_another_study_of_the_file_needs_is_not_refused(experiment, tmp_path):
+    methods = {"big": {"method": "erm"}, "small": {"method": "erm", "model": {"name": "linear"}}}
+    shared = experiment | {
+        "model": {"name": "mlp", "width": {"choice": [8, 16]}},
+        "methods": methods,
+    }
+    assert (
+        "model.width" not in tune_here(shared, tmp_path, ["small"])["methods"]["small"]["searched"]
+    )

@@ -75,6 +75,22 @@ def test_the_graph_gives_predicts_answers_from_raw_columns(tmp_path, model, clas
         np.testing.assert_allclose(encoded, probabilities, atol=1e-6)
 
 
+def test_the_graph_reads_what_pandas_makes_of_codes_and_gaps(tmp_path):
+    table = make_table(600, 0)
+    is_repaid = (table["repaid"] == "Yes") ^ (table.index % 5 == 0)
+    table["trade"] = np.where(is_repaid, "02134", "94110")
+    table["branch"] = np.where(table.index % 2, "Lyon", "Oslo")
+    table["note"] = table["note"] + np.where(is_repaid, " none İzmir", "")
+    run, _ = train(tmp_path, "mlp", table)
+    new = table[:40].assign(trade=table["trade"].astype(int), branch=table["branch"] + "\xa0")
+    new.loc[:9, "note"] = None
+    file = ray_ood.export(run, out=tmp_path / "model.onnx", inputs="columns")
+    session = onnxruntime.InferenceSession(file)
+    (probabilities,) = session.run(["probabilities"], feed(session, new))
+    expected = ray_ood.load(run).predict(new).filter(like="probability_")
+    np.testing.assert_allclose(probabilities, expected, atol=1e-5)
+
+
 def test_a_graph_that_would_keep_a_dropped_phrase_is_refused(tmp_path):
     run, _ = train(tmp_path, "trees", drop="note~in full")
     with pytest.raises(UserError, match=r"without the phrase 'in full'.*Leave out --inputs"):

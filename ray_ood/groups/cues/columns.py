@@ -4,6 +4,7 @@ import datetime
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -18,6 +19,8 @@ _MOST_CLASSES = 20
 _MOST_LISTED = 6
 # Whole numbers with up to this many values may be codes, so a slice may name one.
 _MOST_CODES = 32
+# A category with a longer value is taken for text, which a page must not quote.
+_MOST_WORDS = 4
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,24 @@ class Column:
         which = (
             f"is one of {', '.join(names[:_MOST_LISTED])}{more}" if names[1:] else f"= {names[0]}"
         )
-        return Condition(f"{self.name} {which}", np.isin(self.values, values))
+        masked = f"{self.name} has a certain value" if self._is_text else None
+        return Condition(f"{self.name} {which}", np.isin(self.values, values), masked)
+
+    @cached_property
+    def _is_text(self) -> bool:
+        """A column of a few distinct sentences is read as a category."""
+        return any(len(name.split()) > _MOST_WORDS for name in self.categories or ())
+
+    def as_codes(self) -> "Column | None":
+        """A column of a few whole numbers as a category. A rare one counts as a gap."""
+        levels, counts = np.unique(self.values[~np.isnan(self.values)], return_counts=True)
+        if self.categories is not None or self.is_date or (levels % 1).any():
+            return None
+        if not 2 < len(levels) <= _MOST_CODES:
+            return None
+        levels = levels[counts >= FEWEST_NAMED]
+        codes = np.where(np.isin(self.values, levels), levels.searchsorted(self.values), np.nan)
+        return Column(self.name, codes, [*map(self.spelt, levels.tolist())])
 
     @property
     def gaps(self) -> Condition:
@@ -88,7 +108,8 @@ class Column:
                     yield self.among([level])
                 if len(levels) > 2 and count > len(self.values) / 4:
                     others = ~gaps.holds & (self.values != level)
-                    yield Condition(f"{self.name} != {self.spelt(level)}", others)
+                    masked = f"{self.name} lacks a certain value" if self._is_text else None
+                    yield Condition(f"{self.name} != {self.spelt(level)}", others, masked)
         if self.categories is None:
             for edge in self.edges(_SLICE_BINS).tolist():
                 yield from (self.between(edge, math.inf), self.between(-math.inf, edge))

@@ -3,9 +3,11 @@
 A prepared dataset holds only feature vectors, so each column is read back from its features.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -19,6 +21,8 @@ from ray_ood.tables.derived import Derived
 
 # With more values, a column makes too many groups to be the attribute.
 _MOST_GROUPS = 12
+# A list of codes, or of columns with gaps, must gain so much more than the best simpler rule.
+_WORTH_LISTING = 1.25
 # A word is part of another's phrase if it is in this share of that word's rows.
 _NEARLY_ALWAYS = 0.95
 
@@ -84,11 +88,38 @@ class Table:
                 yield from self._words(column, own, most)
             else:
                 yield from self._values(column, own, columns)
+        yield from self._joint_gaps(columns)
+
+    def _joint_gaps(self, columns: int) -> Iterator[Cue]:
+        """Gaps that point to one class, whichever of several columns they are in."""
+        sample, by_class = self.sample, defaultdict(list)
+        for column, own in self._blocks():
+            gaps = column.gaps.holds if isinstance(column, Column) else None
+            if gaps is not None and gaps.any() and sample.beats_chance(sample.gain(gaps), columns):
+                by_class[sample.class_of(gaps)].append((cast(Column, column), own))
+        for marked in by_class.values():
+            names, gaps = [c.name for c, _ in marked], [c.gaps.holds for c, _ in marked]
+            rows = np.any(gaps, 0)
+            if sample.gain(rows) > _WORTH_LISTING * max(map(sample.gain, gaps)):
+                yield Cue(
+                    "gaps",
+                    ", ".join(names),
+                    Condition(f"one of {', '.join(names)} is missing", rows),
+                    sample.gain(rows),
+                    flags={"drop": flag("drop", *names)} if len(names) < columns else {},
+                    without=partial(self._shuffled, np.r_[tuple(own for _, own in marked)], rows),
+                    removal="the gaps are shuffled",
+                    shuffles=True,
+                )
 
     def _values(self, column: Column, own: slice, columns: int) -> Iterator[Cue]:
         sample, name, gaps = self.sample, column.name, column.gaps
         drop = {"drop": flag("drop", name)} if columns > 1 else {}
         found = (best_range if column.categories is None else best_values)(sample, column)
+        if found and (codes := column.as_codes()) and (coded := best_values(sample, codes)):
+            own_gains = [sample.gain(each.condition.holds) for each in (coded, found)]
+            if own_gains[0] > _WORTH_LISTING * own_gains[1]:
+                column, found = codes, coded
         if found and sample.beats_chance(found.gain, found.tried * columns):
             flags = dict(drop)
             if found.edges and not column.is_date:
@@ -107,12 +138,14 @@ class Table:
                 "gaps", name, gaps, gain, name, flags, shuffled, "the gaps are shuffled", True
             )
 
-    def _shuffled(self, own: slice, moving: np.ndarray, places: np.ndarray) -> np.ndarray:
+    def _shuffled(
+        self, own: slice | np.ndarray, moving: np.ndarray, places: np.ndarray
+    ) -> np.ndarray:
         """Each row takes the column of a random other, if either of the two is `moving`."""
         donors = generator(0).permutation(places)
         donors = np.where(moving[places] | moving[donors], donors, places)
         altered: np.ndarray = self.vectors[places]
-        altered[:, own] = self.vectors[donors, own]
+        altered[:, own] = self.vectors[donors][:, own]
         return altered
 
     def _words(self, words: Words, own: slice, most: int) -> Iterator[Cue]:
@@ -127,7 +160,8 @@ class Table:
                 return
             rows = trained[:, best]
             together = (trained[rows].mean(0) >= _NEARLY_ALWAYS) & (trained[~rows].mean(0) < 0.5)
-            places = sorted(np.flatnonzero(together).tolist(), key=lambda place: -gains[place])
+            places = np.flatnonzero(together).tolist()
+            places.sort(key=lambda place: (-gains[place], -len(words.words[place])))
             gains[places], names = 0, [words.words[place] for place in places]
             condition = phrase_condition(words.column, names[0], present[:, best])
             if names[1:]:

@@ -1,5 +1,6 @@
 """Prints cues and slices."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,15 @@ _NO_SLICE = (
 
 def _printable(text: str) -> str:
     """The data's text must not move the cursor."""
-    return "".join(char if char.isprintable() else " " for char in text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _pasteable(flags: str) -> str:
+    """The shell's $'...' spells a character that cannot be seen."""
+    if flags.isprintable():
+        return flags
+    escaped = (word.replace("\\", "\\\\").replace("'", "\\'") for word in shlex.split(flags))
+    return " ".join(word if word.startswith("--") else f"$'{_printable(word)}'" for word in escaped)
 
 
 def _interval(ends: Sequence[float]) -> str:
@@ -22,11 +31,12 @@ def _interval(ends: Sequence[float]) -> str:
 
 def how_to_act(cues: Sequence[Mapping[str, Any]]) -> str | None:
     keys = {key for cue in cues for key in cue["flags"]}
-    if "inference" in keys:
-        return "To train against one, add its setting to `ray-ood tune`, with a new --out."
-    if keys:
-        return "To act on one, add its flag to `ray-ood prepare`, with a new --out, and tune again."
-    return None
+    by_flag = "To act on one, add its flag to `ray-ood prepare`, with a new --out, and tune again."
+    by_setting = "To train against one, add its setting to `ray-ood tune`, with a new --out."
+    return (
+        " ".join([by_flag] * bool(keys - {"inference"}) + [by_setting] * ("inference" in keys))
+        or None
+    )
 
 
 def print_diagnosis(found: Mapping[str, Any], page: Folder | None, examples: bool) -> None:
@@ -58,12 +68,12 @@ def _cue_lines(cue: Mapping[str, Any], models: Mapping[str, Mapping[str, Any]]) 
     def each(key: str) -> str:
         return ", ".join(f"{name} {percent(own[key])}%" for name, own in models.items())
 
-    shares = cue["label_share"]
+    shares, whose = cue["label_share"], "the whole column has " * (cue["kind"] == "column")
     lines = [
         cue["rule"],
         f"In training, {percent(shares['with'])}% of the {cue['rows']:,} rows with it have the "
         f"label {cue['label']}, against {percent(shares['without'])}% of the others "
-        f"(strength {cue['strength']:.2f}).",
+        f"({whose}strength {cue['strength']:.2f}).",
     ]
     if cue["stands_in_for"]:
         lines.append(f"It stands in for the attribute {cue['stands_in_for']}.")
@@ -77,7 +87,7 @@ def _cue_lines(cue: Mapping[str, Any], models: Mapping[str, Mapping[str, Any]]) 
             f"Predictions that change when {cue['removal']}, of {cue['tried']:,}: "
             f"{each('reliance')}."
         )
-    return lines + ["  or  ".join(cue["flags"].values())] * bool(cue["flags"])
+    return lines + ["  or  ".join(map(_pasteable, cue["flags"].values()))] * bool(cue["flags"])
 
 
 def print_slices(slices: Sequence[Mapping[str, Any]], erm: str | None = None) -> None:

@@ -97,8 +97,12 @@ def _zeros(graph: Graph, cells: str) -> str:
 def _words(graph: Graph, feature: Words, texts: str) -> list[str]:
     """A word holds only letters, marks and digits, so none of it needs escaping."""
     is_han = pc.match_substring_regex(pa.array(feature.words), r"\p{Han}").to_pylist()
+    # Lower case makes an i of İ, which RE2 does not fold.
+    words = [word.replace("i", "[iİ]") for word in feature.words]
     patterns = [
         f"(?s).*{word}.*" if han else f"(?s)(?:.*{_BREAK})?(?i:{word})(?:{_BREAK}.*)?"
-        for word, han in zip(feature.words, is_han, strict=True)
+        for word, han in zip(words, is_han, strict=True)
     ]
-    return [graph("RegexFullMatch", texts, pattern=pattern) for pattern in patterns]
+    # onnxruntime turns a DataFrame's gaps into these words.
+    given = graph("Not", graph("RegexFullMatch", texts, pattern="nan|None|<NA>"))
+    return [graph("And", given, graph("RegexFullMatch", texts, pattern=p)) for p in patterns]
