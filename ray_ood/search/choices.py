@@ -224,12 +224,12 @@ def suited_to_trees(methods: Choice, overrides: Mapping[str, Any]) -> Choice:
     if overrides.get("search.select") == "accuracy":
         # RCSV's penalty is equalised odds as a loss, so it gets the larger search.
         ranges["rcsv"] |= {
-            "lambda": _span(0.3, 3, 1),
+            "lambda": _span(0.3, 2, 0.8),
             "rho": 0.5,
             "risk_sampler": "uniform",
-            "class_weights": {"choice": ["train", "uniform"]},
-            "training": {"steps": 200, "evaluations": 10},
-            "search": {"trials": 16},
+            "class_weights": "train",
+            "training": {"steps": 400, "evaluations": 5},
+            "search": {"trials": 10},
         }
     family = family_of(ModelSettings(name=TREES))
     suited = {
