@@ -9,7 +9,6 @@ from ray_ood.config.sections import TREES, ModelSettings
 from ray_ood.data.dataset import Dataset
 from ray_ood.errors import UserError
 from ray_ood.evaluation.selection import RULES
-from ray_ood.evaluation.support import Support
 from ray_ood.io.events import note
 from ray_ood.methods import METHODS
 from ray_ood.models.hardware import own_threads
@@ -79,10 +78,12 @@ def _won(winner: str, auroc: float, loser: str, lower: float) -> str:
 
 
 def _auroc(sections: Mapping[str, Any], dataset: Dataset, steps: object) -> float:
-    """Of one trial at the defaults, on balanced batches. One that fails has 0."""
-    by_group = Support.of(dataset.labels("train"), "attribute").is_enough
+    """Of one trial at the defaults, on class-balanced batches. One that fails has 0.
+
+    Balanced by group, the trial would show how a family copes with one small group's few rows.
+    """
     entry = {"training": {"steps": steps}} if isinstance(steps, int) else {}
-    (study,) = parse_studies("ermrs_yz" if by_group else "ermrs_y", entry, sections)
+    (study,) = parse_studies("ermrs_y", entry, sections)
     trial = study.trial(study.defaults())
     fitted = family_of(trial.model).fit([trial], dataset, RULES["auroc"], None, JobContext(), None)
     return rank[0] if (rank := fitted.board.outcomes[0].rank) else 0.0

@@ -7,6 +7,7 @@ from ray_ood.runs.records import Record, ranked
 
 # Nothing can beat a perfect score, so fewer trials are enough to show that it is easily reached.
 _FEWEST_TIED, _FEWEST_PERFECT = 5, 4
+_HIGH = 0.9
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ def saturation(records: list[Record]) -> Saturation | None:
         return None
     below = [outcome for outcome in outcomes if outcome.at_best("score") < top]
     found = Saturation(top, len(outcomes) - len(below), len(outcomes))
-    # One that was stopped early may only have been slower to get there.
-    rivals = sum(outcome.status == "complete" for outcome in below)
+    # One that was stopped early may only have been slower to get there. Far from a perfect score,
+    # a few trials also tie just because a small group's accuracy has few values.
+    rivals = sum(outcome.status == "complete" or top < _HIGH for outcome in below)
     fewest = _FEWEST_PERFECT if found.is_perfect else _FEWEST_TIED
     return found if found.tied >= fewest and found.tied > rivals else None

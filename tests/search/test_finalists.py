@@ -101,6 +101,7 @@ def test_by_default_finalists_add_at_most_a_quarter():
         (records(*[0.9] * 4), None),
         (records(*[1.0] * 4, *[0.9] * 4), None),
         (records(*[0.0] * 9), None),
+        (records(*[0.52] * 5) + records(*[0.4] * 11, status="pruned"), None),
         (records(*[0.97] * 9, worst_class=0), None),
         (records(*[1.0] * 9, eligible=False), None),
     ],

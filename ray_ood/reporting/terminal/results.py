@@ -71,6 +71,8 @@ def _print_effects(effects: Sequence[Effect]) -> None:
             say(f"  {effect.key}: {effect.verdict}")
     if unseen := [f"{e.key} (at most {e.size.high:.1f})" for e in effects if not e.is_detected]:
         say(f"  no detectable effect: {', '.join(unseen)}")
+        if how == "Estimated":
+            say("  An estimate often misses a few points. search.ablation_seeds=5 measures them.")
 
 
 def _remarks(results: Mapping[str, Any], verbose: bool) -> list[str]:
