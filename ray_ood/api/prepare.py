@@ -77,6 +77,9 @@ def prepare(
         The column that gives each row's split.
     validation, test : path or table
         The rows of that split, if they are in a separate table.
+    time : str
+        A column of dates or numbers. The latest rows become validation and test, and periods
+        become the environments. Pass ``time_order=True`` instead if the rows are in order of time.
     holdout : str
         "COLUMN=VALUE": test on these rows, and never train on them.
     draw_splits : bool

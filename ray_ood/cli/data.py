@@ -123,6 +123,12 @@ def prepare(
     draw_splits: Annotated[
         bool, switch("--draw-splits", "Split at random, ignoring any splits that the data names.")
     ] = False,
+    time: Annotated[
+        One, option("COL", "A date or a number. The latest rows become validation and test.")
+    ] = None,
+    time_order: Annotated[
+        bool, switch("--time-order", "As --time, for rows that are in order of time.")
+    ] = False,
     holdout: Annotated[
         Many,
         option("COL=VALUE", "Test on the matching rows, and never train on them.", repeat=True),

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from ray_ood.io.storage import Folder
 
-SamplerName = Literal["uniform", "class_balanced", "group_balanced"]
+SamplerName = Literal["uniform", "class_balanced", "group_balanced", "environment_balanced"]
 
 FORMAT = 1
 SUMMARY, ROWS = "groups.json", "groups.parquet"

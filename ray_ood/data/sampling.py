@@ -16,7 +16,10 @@ def _strata(name: SamplerName, labels: Labels, among: np.ndarray | None) -> np.n
     """The strata that a sampler balances, or None where it goes through shuffled epochs."""
     if name == "uniform" and among is None and labels.weight is None:
         return None
-    strata = {"uniform": 0 * labels.label, "class_balanced": labels.label}.get(name)
+    if name == "environment_balanced" and labels.environment is None:
+        raise LookupError(f"{name} reads the environment, which `needs` does not declare.")
+    by_name = {"class_balanced": labels.label, "environment_balanced": labels.environment}
+    strata = 0 * labels.label if name == "uniform" else by_name.get(name)
     strata = labels.group if strata is None else strata
     return strata if among is None else np.where(among, strata, -1)
 

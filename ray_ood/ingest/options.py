@@ -15,7 +15,7 @@ from ray_ood.io.storage import Location
 from ray_ood.tables import Coding, Table, TableSource
 from ray_ood.tables.derived import Derived
 
-_ONE = ("label", "environment", "entity", "split", "image", "weight")
+_ONE = ("label", "environment", "entity", "split", "image", "weight", "time")
 _SEVERAL = ("attribute", "text", "drop", "keep", "category", "number", "date")
 _DERIVABLE = ("attribute", "environment")
 
@@ -30,6 +30,8 @@ class PrepareOptions(TypedDict, total=False):
     weight: str
     split: str
     draw_splits: bool
+    time: str
+    time_order: bool
     holdout: str | Sequence[str]
     validation: TableSource
     test: TableSource
@@ -138,12 +140,18 @@ class Options(Settings):
 class TableOptions(Options):
     validation: Any = None
     test: Any = None
+    time: Name | None = None
+    time_order: bool = False
     text: Names = setting([])
     image_root: Annotated[str, BeforeValidator(os.fspath)] | None = None
     number: Names = setting([])
     date: Names = setting([])
     attribute_as_input: bool = False
     dates: DateOrder | None = None
+
+    @property
+    def named(self) -> list[str]:
+        return [*super().named, *filter(None, [self.time])]
 
     @property
     def inputs(self) -> list[str]:
@@ -256,7 +264,7 @@ def assign_roles(options: TableOptions, label: str) -> dict[str, str]:
         raise UserError(f"Give {twice[0]} only one of --category, --number and --date.")
     roles = dict.fromkeys(options.drop, "dropped")
     roles |= {column: "used by --holdout; not an input" for column, _ in options.held_out}
-    for role in ("environment", "entity", "weight"):
+    for role in ("time", "environment", "entity", "weight"):
         column = getattr(options, role)
         roles |= {column: f"the {role}; not an input"} if column else {}
     attribute = "an attribute" if options.attribute_as_input else "an attribute; not an input"

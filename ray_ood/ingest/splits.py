@@ -36,6 +36,7 @@ class Splits:
         places: np.ndarray,
         how: str | None,
         further: Collection[str] = (),
+        by_time: bool = False,
     ) -> None:
         """Row `i` is in the split `given[places[i]]`. Those in `further` keep their names."""
         present = {given[place] for place in np.unique(places)}
@@ -43,7 +44,7 @@ class Splits:
         self.names = [*SPLITS, *sorted(present - {*SPLITS, *main})]
         codes = [self.names.index(main.get(n, n)) if n in present else LEFT_OUT for n in given]
         self.codes = np.array(codes)[places]
-        self.how = [how] if how else []
+        self.how, self.by_time = [how] if how else [], by_time
         self.notes = [f"The {role} split is the one given as {n}." for n, role in main.items()]
         self.warnings: list[str] = []
         # The training rows, before any split is drawn from them.
@@ -100,6 +101,8 @@ class Splits:
         if options.entity:
             fix = "Fix the splits, or pass --draw-splits to have them drawn."
             done.refuse_divided(cells, options.entity, entity, fix)
+        if options.entity and self.by_time:
+            done._leave_out_returning(options.entity, entity)
         if options.holdout:
             done._hold_out(cells, options, entity)
         done.pool = np.flatnonzero(done.codes == TRAIN)
@@ -123,9 +126,24 @@ class Splits:
 
     def refuse_divided(self, cells: Cells, column: str, entity: np.ndarray, fix: str) -> None:
         divided, first = self.divided(entity)
-        if divided.any():
+        if divided.any() and not self.by_time:
             other = cells.where(first[np.argmax(divided)])
             raise cells.refusal(column, divided, f"It is in another split at {other}. {fix}")
+
+    def _leave_out_returning(self, column: str, entity: np.ndarray) -> None:
+        """An entity stays in the earliest split that it has rows in."""
+        earliest = np.full(entity.max() + 1, TEST)
+        np.minimum.at(earliest, entity, self.codes)
+        returning = self.codes > earliest[entity]
+        self.codes[returning] = LEFT_OUT
+        fix = f"If the model will meet them again, pass --drop '{column}' in place of --entity."
+        if not np.isin([VALIDATION, TEST], self.codes).all():
+            raise UserError(f"Every {column} of validation or test has earlier rows too. {fix}")
+        if returning.any():
+            self.warnings.append(
+                f"Left out {returning.sum():,} validation and test rows, since their {column} is "
+                f"in an earlier split. {fix}"
+            )
 
     def _hold_out(self, cells: Cells, options: Options, entity: np.ndarray) -> None:
         held = np.zeros(len(cells), bool)

@@ -30,6 +30,7 @@ from ray_ood.ingest.options import (
     spelt_as,
     with_binned_columns,
 )
+from ray_ood.ingest.periods import split_by_time
 from ray_ood.ingest.screening import Sample
 from ray_ood.ingest.targets import Targets, check_label, make_source, read_targets, usable_rows
 from ray_ood.io.storage import Folder
@@ -254,7 +255,10 @@ def prepare_table(
     remarks += _count_phrases(cells, phrases)
     cells = without_phrases(cells, phrases)
     check_label(cells, label, vouched=label in options.category)
-    splits = given_splits(table, cells, [split for split, _ in given], options, roles)
+    if options.time or options.time_order:
+        splits, cells, options = split_by_time(cells, options)
+    else:
+        splits = given_splits(table, cells, [split for split, _ in given], options, roles)
     targets = read_targets(cells, label, options, splits)
     taken = {*roles, *options.inputs}
     candidates = [] if options.entity else [c for c in table.columns if c not in taken]

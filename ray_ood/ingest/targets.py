@@ -31,9 +31,9 @@ _BANDS = "Bin its values into a new column, and name that."
 
 _TOTALS = ("total", "totals", "grand total", "sum")
 # What a dataset records of the way it was made. Models and reports copy it, so it holds no path
-# and no value of a cell.
+# and no value of a cell but those that mean a gap.
 _ROLES = ("label", "attribute", "environment", "entity", "weight", "split")
-_RECORDED = {"unknown", *_ROLES, "keep", "shares", "seed"}
+_RECORDED = {"unknown", *_ROLES, "time", "time_order", "keep", "shares", "seed"}
 
 
 @dataclass(frozen=True)

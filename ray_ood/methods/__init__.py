@@ -3,16 +3,20 @@
 from ray_ood.methods.afr import AFR
 from ray_ood.methods.ail import AIL
 from ray_ood.methods.base import Method
+from ray_ood.methods.coral import CORAL
 from ray_ood.methods.correlation import Correlation
+from ray_ood.methods.dann import DANN
 from ray_ood.methods.dfr import DFR
 from ray_ood.methods.dgbr import DGBR
 from ray_ood.methods.erm import ERM, ClassBalancedERM, GroupBalancedERM
+from ray_ood.methods.fishr import Fishr
 from ray_ood.methods.group_dro import GroupDRO
 from ray_ood.methods.irm import IRM
 from ray_ood.methods.jigsaw import Jigsaw
 from ray_ood.methods.jtt import JTT
 from ray_ood.methods.logistic import Logistic
 from ray_ood.methods.logit_adjustment import LogitAdjustment
+from ray_ood.methods.mixup import Mixup
 from ray_ood.methods.rcsv import RCSV
 from ray_ood.methods.rcsv_u import RCSVU
 from ray_ood.methods.vrex import VREx
@@ -39,4 +43,8 @@ METHODS: dict[str, type[Method]] = {
     "xrm": XRM,
     "logit_adjustment": LogitAdjustment,
     "logistic": Logistic,
+    "coral": CORAL,
+    "dann": DANN,
+    "mixup": Mixup,
+    "fishr": Fishr,
 }

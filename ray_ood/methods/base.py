@@ -237,7 +237,8 @@ class Method(nn.Module):
     @classmethod
     def needs(cls, config: Any) -> set[str]:
         """The training labels that it reads besides the class. It is given no others."""
-        return {"attribute"} if "group_balanced" in dict(config).values() else set()
+        balanced = {"group_balanced": "attribute", "environment_balanced": "environment"}
+        return {label for sampler, label in balanced.items() if sampler in dict(config).values()}
 
     @classmethod
     def fitted_on_validation(cls) -> bool:

@@ -36,7 +36,7 @@ class GroupDRO(Method):
 
     @classmethod
     def needs(cls, config: Any) -> set[str]:
-        return {"attribute"}
+        return {"attribute"} | super().needs(config)
 
     def stages(self) -> list[Stage]:
         return [Stage(self.loss, {"risk": self.config.sampler})]

@@ -1,21 +1,19 @@
 """IRM: Arjovsky et al. 2019, "Invariant Risk Minimization"."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ray_ood.config.settings import Settings, setting
-from ray_ood.data.labels import Labels, SamplerName
-from ray_ood.errors import UserError
-from ray_ood.methods.base import Method, Stage, Task
+from ray_ood.data.labels import SamplerName
+from ray_ood.methods.base import Stage, Task
+from ray_ood.methods.domains import AcrossEnvironments
 from ray_ood.methods.invariance import mean_risk, slopes, squared_gradient
 from ray_ood.methods.step import Step, cross_entropy
 
 
-class GivenEnvironments(Method):
+class GivenEnvironments(AcrossEnvironments):
     """The environments' mean risk, plus lambda times a penalty on how they differ."""
 
     class Config(Settings):
@@ -35,20 +33,6 @@ class GivenEnvironments(Method):
         super().__init__(configs, task)
         self.has_l2 = bool(self.l2.any())
 
-    @classmethod
-    def needs(cls, config: Any) -> set[str]:
-        return {"environment"} | super().needs(config)
-
-    @classmethod
-    def check(cls, config: Any, labels: Labels) -> None:
-        assert labels.environment is not None
-        found = np.unique(labels.environment[labels.environment >= 0])
-        if len(found) < 2:
-            raise UserError(
-                f"{cls.__name__} compares environments, and the training rows have only one "
-                f"('{labels.environments[found[0]]}'). Use the method ail, which finds its own."
-            )
-
     def stages(self) -> list[Stage]:
         """Two, so that the optimiser starts anew: Adam's old moments would stall the second."""
         sample, first = {"risk": self.config.sampler}, int(self.config.anneal * self.task.steps)
@@ -66,8 +50,7 @@ class GivenEnvironments(Method):
         """(risk + l2 |weights|^2 + weight penalty) / max(1, weight)."""
         logits = step.logits()
         losses = cross_entropy(logits, step.label)
-        codes = torch.arange(len(self.task.labels.environments), device=losses.device)
-        member = (step.environment.unsqueeze(-1) == codes).to(losses.dtype)
+        member = self.membership(step, losses.dtype)
         risk = mean_risk(losses, member)
         if self.has_l2:
             squares = [p.square().flatten(self.l2.ndim).sum(-1) for p in step.model.parameters()]

@@ -91,7 +91,7 @@ class RCSV(SpuriousVariation):
 
     @classmethod
     def needs(cls, config: Any) -> set[str]:
-        return {"attribute"}
+        return {"attribute"} | super().needs(config)
 
     def penalty(self, losses: Tensor, step: Step) -> Tensor:
         """The sum over k and z of p_k w[k,z] L[k,z]. An absent group sits out, or has L = 0."""

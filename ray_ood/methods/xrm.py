@@ -113,7 +113,7 @@ class XRM(GroupDRO):
 
     @classmethod
     def needs(cls, config: Any) -> set[str]:
-        return set()
+        return super().needs(config) - {"attribute"}
 
     @classmethod
     def view_read(cls, config: Any) -> str | None:

@@ -24,7 +24,7 @@ from tests.methods.faulty import faulty
 from tests.own_data import make_loans, prepare
 
 ON_TREES = {"erm", "ermrs_y", "ermrs_yz", "rcsv", "rcsv_u", "group_dro", "irm", "vrex", "jtt"}
-ON_TREES |= {"logit_adjustment", "xrm"}
+ON_TREES |= {"logit_adjustment", "xrm", "mixup"}
 
 
 def trial_of(method, **entry):

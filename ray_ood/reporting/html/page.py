@@ -23,7 +23,7 @@ from ray_ood.reporting.effects import FEWEST_TRIALS
 from ray_ood.reporting.html import charts, diagnosis, searches
 from ray_ood.reporting.html.paths import Shortener, short_command, without_paths
 from ray_ood.reporting.html.settings import SHADES, study_settings
-from ray_ood.reporting.html.sheets import further_splits
+from ray_ood.reporting.html.sheets import by_environment, further_splits
 from ray_ood.reporting.remarks import cautions, largest_groups, remarks, unseen_gain
 from ray_ood.reporting.report_data import LEVELS, ReportData, Standings, Winner, run_names
 from ray_ood.reporting.terminal.metrics import fairness_remarks
@@ -123,6 +123,7 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {"frame": charts, "lowest": _lowest_cells, "further": further_splits}
     environment.globals |= {"level_titles": LEVELS, "gap_names": GAP_NAMES, "shades": SHADES}
     environment.globals |= {"fewest_trials": FEWEST_TRIALS, "most_groups": MOST_GROUPS}
+    environment.globals |= {"by_environment": by_environment}
     return environment
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from ray_ood.evaluation.intervals import Interval
 from ray_ood.reporting.report_data import ReportData, Standings, run_names
-from ray_ood.reporting.terminal.tables import searched_settings
+from ray_ood.reporting.terminal.tables import MOST_GROUPS, searched_settings
 
 _SYMBOLS = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -187,6 +187,18 @@ def further_splits(table: Standings) -> Sheet:
         for worst in [metrics["worst_class" if metrics["worst_group"] is None else "worst_group"]]
     ]
     return Sheet(_SPLIT_COLUMNS, rows)
+
+
+def by_environment(table: Standings) -> Sheet:
+    """Each study's test accuracy in each environment, such as a period, if there are a few."""
+    tested = [place.winner.entry["test"].get("environments") or [] for place in table.places]
+    if table.cell == "environment" or not 1 < len(tested[0]) <= MOST_GROUPS:
+        return Sheet([], [])
+    rows: list[list[Cell]] = [
+        [place.title, *(100 * cell["accuracy"] for cell in cells)]
+        for place, cells in zip(table.places, tested, strict=True)
+    ]
+    return Sheet(["study", *(cell["environment"] for cell in tested[0])], rows)
 
 
 def _settings(ranked: Sequence[Standings]) -> Sheet:
