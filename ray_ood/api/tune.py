@@ -191,7 +191,7 @@ def _gpus(resources: ResourceSettings) -> int:
 
 def _by_dotted_key(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`{"model": {"name": "mlp"}}` as `{"model.name": "mlp"}`, which is how a plan reads it."""
-    dotted = {}
+    dotted: dict[str, Any] = {}
     for key, value in overrides.items():
         is_section = key in _READ_BY_A_PLAN and isinstance(value, Mapping)
         dotted |= {f"{key}.{k}": v for k, v in value.items()} if is_section else {key: value}

@@ -98,9 +98,9 @@ class Table:
             if gaps is not None and gaps.any() and sample.beats_chance(sample.gain(gaps), columns):
                 by_class[sample.class_of(gaps)].append((cast(Column, column), own))
         for marked in by_class.values():
-            names, gaps = [c.name for c, _ in marked], [c.gaps.holds for c, _ in marked]
-            rows = np.any(gaps, 0)
-            if sample.gain(rows) > _WORTH_LISTING * max(map(sample.gain, gaps)):
+            names, each = [c.name for c, _ in marked], [c.gaps.holds for c, _ in marked]
+            rows = np.any(each, 0)
+            if sample.gain(rows) > _WORTH_LISTING * max(map(sample.gain, each)):
                 yield Cue(
                     "gaps",
                     ", ".join(names),
