@@ -106,16 +106,19 @@ def _cues_of(bench: Bench, name: str, recipe: str, **options: object) -> list[di
 
 
 def birds(bench: Bench) -> Iterator[Result]:
-    """The cues are found without the attribute, which then tells what each of them shows."""
-    run, overrides = (
-        bench.scratch / "runs/waterbirds",
-        _ONCE["overrides"] | {"embed.backbone": RESNET_50},
-    )
-    _quietly(ray_ood.train, bench.sample.folder.uri, out=run, method="erm", overrides=overrides)
-    cues = _quietly(ray_ood.diagnose, run, examples=True)["cues"]
-    shown = {cue["name"]: cue["stands_in_for"] for cue in cues if cue["stands_in_for"]}
-    detail = "; ".join(f"{name}: {place}" for name, place in shown.items()) + "."
-    yield Result("waterbirds: backgrounds shown", len({*shown.values()}), detail, at_least=2)
+    """The cues are found without the attribute, which then tells what their sheets show."""
+    data, run = bench.sample, bench.folder()
+    overrides = _ONCE["overrides"] | {"embed.backbone": RESNET_50}
+    _quietly(ray_ood.train, data.folder.uri, out=run, method="erm", overrides=overrides)
+    shown, details = set(), []
+    for cue in _quietly(ray_ood.diagnose, run, examples=True)["cues"]:
+        rows = [*cue["examples"]["agreeing"], *cue["examples"]["contradicting"]]
+        counts = np.bincount([data.labels(row["split"]).attribute[row["row_id"]] for row in rows])
+        place = data.manifest.attributes[counts.argmax()]
+        shown |= {place} if counts.max() >= 0.75 * len(rows) else set()
+        details.append(f"{cue['name']}: {counts.max()} of {len(rows)} images on {place}")
+    detail = f"On three quarters of some cue's images. {'; '.join(details)}."
+    yield Result("waterbirds: backgrounds shown", len(shown), detail, at_least=2)
 
 
 def real(bench: Bench) -> Iterator[Result]:
