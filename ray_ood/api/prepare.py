@@ -79,7 +79,9 @@ def prepare(
         The rows of that split, if they are in a separate table.
     time : str
         A column of dates or numbers. The latest rows become validation and test, and periods
-        become the environments. Pass ``time_order=True`` instead if the rows are in order of time.
+        become the environments.
+    time_order : bool
+        As `time`, for rows that are in order of time.
     holdout : str
         "COLUMN=VALUE": test on these rows, and never train on them.
     draw_splits : bool

@@ -39,7 +39,8 @@ def train(folder, model, table=None, **options):
 
 def feed(session, table):
     """As docs/export.md has it."""
-    table = table.assign(opened=(table["opened"] - pd.Timestamp(0)).dt.total_seconds())
+    if "opened" in table:
+        table = table.assign(opened=(table["opened"] - pd.Timestamp(0)).dt.total_seconds())
     types = {"tensor(double)": float, "tensor(string)": object}
     return {i.name: table[i.name].to_numpy(types[i.type]) for i in session.get_inputs()}
 
@@ -96,3 +97,20 @@ def test_a_graph_that_would_keep_a_dropped_phrase_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"without the phrase 'in full'.*Leave out --inputs"):
         ray_ood.export(run, out=tmp_path / "model.onnx", inputs="columns")
     assert not (tmp_path / "model.onnx").exists()
+
+
+def test_the_graph_gives_predicts_answers_on_adults_raw_test_rows(real_data, tmp_path):
+    names = "age work weight school years married job family race sex gain loss hours country y"
+    options = {"label": "y", "attribute": "sex", "columns": names.split()}
+    data = ray_ood.prepare("table", source=real_data("adult"), out=tmp_path / "data", **options)
+    short = {"model.name": "trees", "training.steps": 30, "search.trials": 1, "search.seeds": 0}
+    tune_here(data, run := tmp_path / "run", ["rcsv"], short)
+    file = real_data("adult") / "adult.test"
+    rows = pd.read_csv(file, names=names.split(), skiprows=1)
+    rows.loc[::100, "country"], rows.loc[1::100, ["hours", "job"]] = " Atlantis", None
+    expected = ray_ood.load(run).predict(rows)
+    graph = ray_ood.export(run, out=tmp_path / "model.onnx", inputs="columns")
+    session = onnxruntime.InferenceSession(graph)
+    _, probabilities, prediction, unseen = session.run(None, feed(session, rows))
+    np.testing.assert_allclose(probabilities, expected.filter(like="probability_"), atol=1e-5)
+    assert ((expected["prediction"] == ">50K") == prediction).all() and unseen[::100].all()
