@@ -40,10 +40,10 @@ def preemption(bench: Bench) -> Iterator[Result]:
     if reason := lacks():
         raise UserError(f"Preempting a node {reason}.")
     cases = [
-        ("a trial that holds a GPU", "gpu", {"gpus": 1}),
-        ("a TorchTrainer with two GPU workers", "gpu", {"workers": 2, "gpus": 1}),
+        ("a trial that holds a GPU", {"gpus": 1}),
+        ("a TorchTrainer with two GPU workers", {"workers": 2, "gpus": 1}),
     ]
-    for name, kind, resources in cases:
+    for name, resources in cases:
         with open_lab() as lab:
             ranks = resources.get("workers", 1)
             cloud = Cloud(lab, cpu_nodes=1, gpu_nodes=1, idle_seconds=60, gpus_each=ranks)
@@ -56,7 +56,7 @@ def preemption(bench: Bench) -> Iterator[Result]:
             }
             (file := lab.folder / "e.yaml").write_text(json.dumps(experiment))
             command = cloud.machine.ray_ood("tune", file, "--out", lab.folder / "run")
-            step = cloud.preempt_a_held_trial(command, ranks, kind)[0]
+            step = cloud.preempt_a_held_trial(command, ranks, "gpu")[0]
             seconds = time.monotonic() - cloud.preempted_at
             command.check()
         assert step == HELD_AT_STEP, step

@@ -24,10 +24,10 @@ from benchmarks.tables import ROWS, write_loans
 _RESAMPLES = 1000
 
 
-def our_answers(case: Case, bench: Bench, overrides: dict | None = None) -> Answers:
+def our_answers(case: Case, bench: Bench) -> Answers:
     """Of the saved model that `tune` recommends."""
     data, run = case.prepare(bench.folder() / "data"), bench.folder()
-    ray_ood.tune(data, out=run, overrides={"resources.ray": False} | (overrides or {}))
+    ray_ood.tune(data, out=run, overrides={"resources.ray": False})
     scored = ray_ood.load(run).predict(case.rows("test")[0])
     return Answers(scored["prediction"].to_numpy(), scored["probability_1"].to_numpy())
 

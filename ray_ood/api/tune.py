@@ -305,10 +305,10 @@ def _continuable(out: Folder, restart: Collection[str]) -> Iterator[None]:
         raise StorageError(f"{error} {hint}") from error
 
 
-def _restarted(experiment: Experiment, names: Sequence[str] | None) -> set[str]:
+def _restarted(experiment: Experiment, names: Sequence[str]) -> set[str]:
     """The studies that these names stand for. A grid's name stands for all its cells."""
     studies, chosen = [study.name for study in experiment.studies], set()
-    for name in [names] if isinstance(names, str) else names or ():
+    for name in names:
         if not (cells := {s for s in studies if s == name or s.startswith(f"{name}[")}):
             raise unknown("study to restart", name, studies)
         chosen |= cells

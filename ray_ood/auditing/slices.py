@@ -49,7 +49,7 @@ def table_slices(
     cells, correct = table.read(columns).take(rows[chosen]), (labels.label == prediction)[chosen]
     conditions = (each for column in columns for each in _conditions(cells, column))
     # A column that says whether the prediction was right explains every mistake, and nothing.
-    conditions = (each for each in conditions if len(np.unique(each.holds == correct)) > 1)
+    conditions = (each for each in conditions if 0 < (each.holds == correct).sum() < len(correct))
     names = [f"{label} = {name}" for name in labels.classes]
     slices = find_slices(conditions, correct, labels.label[chosen], names)
     return [found.entry(correct) for found in slices]

@@ -107,7 +107,7 @@ def connect(dashboard: bool = False) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -124,9 +124,9 @@ def _driver() -> Iterator[None]:
     logger = logging.getLogger("ray")
     level = logger.level
     with (
-        _replaced(ray._private.utils, "set_sigterm_handler", lambda handler: None),
+        replaced(ray._private.utils, "set_sigterm_handler", lambda handler: None),
         # This one prints a stack trace on SIGTERM, as if the process had crashed.
-        _replaced(ray._private.ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        replaced(ray._private.ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
     ):
         try:
             yield
@@ -177,7 +177,7 @@ def _private(dashboard: bool) -> Iterator[None]:
         from ray._private import ray_constants
 
         # Ray reads the switch when it is imported, which the caller may have done already.
-        stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
         stack.callback(kill_private_ray)  # Ray's shutdown knows nothing of a start that failed.
         stack.enter_context(_driver())
         _start(scratch, dashboard, job := job_config())
@@ -195,7 +195,7 @@ def _start(scratch: str, dashboard: bool, job: Any) -> None:
     real_home = {"HOME": str(Path.home())}
     with (
         environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}),
-        _replaced(ray._private.services, "ConsolePopen", _spawner()),
+        replaced(ray._private.services, "ConsolePopen", _spawner()),
     ):
         try:
             ray.init(

@@ -4,13 +4,12 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from unittest import mock
 
 import pyarrow as pa
 import ray.data
 from ray.data._internal.cluster_autoscaler import rate_based_cluster_autoscaler
 
-from ray_ood.backend import autoscaler
+from ray_ood.backend import autoscaler, cluster
 from ray_ood.backend.nodes import capacity, live_nodes
 from ray_ood.backend.placement import granted_device
 from ray_ood.backend.stream import quiet_context, tables
@@ -90,9 +89,9 @@ def _embedded(
         )
 
 
-def _without_spare_gpu() -> AbstractContextManager[object]:
+def _without_spare_gpu() -> AbstractContextManager[None]:
     """Ray Data asks for one more of whatever its actors fill, even where the pool is complete."""
-    return mock.patch.object(
+    return cluster.replaced(
         rate_based_cluster_autoscaler, "select_over_utilized_shapes", lambda *_: []
     )
 

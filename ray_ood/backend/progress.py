@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Iterator
 from typing import Any, cast
-from unittest import mock
 
 import ray
 from ray import tune
@@ -153,7 +152,7 @@ def shown_in_dashboard(scheduler: Scheduler) -> Iterator[list[tune.Callback]]:
     if not cluster.dashboard_url():
         yield []
         return
-    uncounted = mock.patch.object(tune_controller, "_ActorClassCache", _UncountedActors)
+    uncounted = cluster.replaced(tune_controller, "_ActorClassCache", _UncountedActors)
     with search_entry() as entry, uncounted:
         if entry:
             name = scheduler.run.folder.uri.rpartition("/")[2]

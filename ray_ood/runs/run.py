@@ -240,21 +240,15 @@ class Run:
         self.folder.write_json(RUN, FORMAT, document)
         for plugin in {plugin for study in own_studies for plugin in study.plugins.values()}:
             self.folder.write(f"{CODE}/{plugin.digest}.py", plugin.source.encode())
-        write_own(self.folder, experiment.document(self._with_budgets(studies, experiment)))
+        repeated = {n: entries[n] | self._larger_budget(s, experiment) for n, s in studies.items()}
+        write_own(self.folder, experiment.document(repeated))
         return replace(experiment, studies=own_studies)
 
-    def _with_budgets(self, studies: Mapping[str, Study], experiment: Experiment) -> dict[str, Any]:
-        """The studies' entries. One that has more trials than its budget is repeated with all."""
-        entries = {}
-        for name, study in studies.items():
-            had = len(stored_requests(self.jobs(name)))
-            more = (
-                {"search": {"trials": had}}
-                if had > (study.search.trials or experiment.search.trials)
-                else {}
-            )
-            entries[name] = study.entry() | more
-        return entries
+    def _larger_budget(self, study: Study, experiment: Experiment) -> dict[str, Any]:
+        """What a study's entry needs to repeat all its trials, if it has more than its budget."""
+        had = len(stored_requests(self.jobs(study.name)))
+        is_over = had > (study.search.trials or experiment.search.trials)
+        return {"search": {"trials": had}} if is_over else {}
 
     def _announce(self, pairs: list[tuple[Study, Study]]) -> None:
         """Say how these studies have changed since the last command."""

@@ -168,13 +168,11 @@ class Finalists:
 
     def choose(self) -> Chosen:
         """Call this once the jobs have ended."""
-        best, model = self.trial_log.best, self.trial_log.best_model
-        assert best is not None and model is not None
         if self.entries and self._is_decided:
             kept = {k: v for k, v in self.stored.items() if k in ("step", "remark", "finalists")}
             kept["finalists"] = kept["finalists"] | {"asked": self.asked}
             if all(row["mean"] is None for row in kept["finalists"]["trials"]):
-                return Chosen(best, best.params, self.trial_log.entries[best.number], model, kept)
+                return self._best_trial(kept)
             return self._finalist(self.stored["trial"], kept)
         outcomes: dict[int, list[TrialResult]] = {record.number: [] for record in self.records}
         for entry in self.entries:
@@ -192,7 +190,13 @@ class Finalists:
             number = max(means, key=means.__getitem__)
             return self._finalist(number, facts | _training(outcomes[number][0]))
         facts["finalists"]["trials"] = rows if self.entries else []
-        facts = ({} if self.is_older else facts) | _training(best.outcome)
+        return self._best_trial({} if self.is_older else facts)
+
+    def _best_trial(self, facts: dict[str, Any]) -> Chosen:
+        """The search's own best, with the model that it left."""
+        best, model = self.trial_log.best, self.trial_log.best_model
+        assert best is not None and model is not None
+        facts = facts | _training(best.outcome)
         return Chosen(best, best.params, self.trial_log.entries[best.number], model, facts)
 
     def _row(self, record: Record, outcomes: list[TrialResult]) -> dict[str, Any]:

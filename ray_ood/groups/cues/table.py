@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
 
 import numpy as np
 
@@ -82,35 +81,34 @@ class Table:
 
     def cues(self, most: int) -> Iterator[Cue]:
         """Each column gives its best values and its gaps, or up to `most` words."""
-        columns = len(self.features) or self.vectors.shape[1]
+        sample, columns = self.sample, len(self.features) or self.vectors.shape[1]
+        gapped: dict[int, list[tuple[Cue, slice]]] = defaultdict(list)
         for column, own in self._blocks():
             if isinstance(column, Words):
                 yield from self._words(column, own, most)
-            else:
-                yield from self._values(column, own, columns)
-        yield from self._joint_gaps(columns)
+                continue
+            for cue in self._values(column, own, columns):
+                if cue.kind == "gaps":
+                    gapped[sample.class_of(cue.holds)].append((cue, own))
+                yield cue
+        for marked in gapped.values():
+            yield from self._joint_gaps(marked, columns)
 
-    def _joint_gaps(self, columns: int) -> Iterator[Cue]:
+    def _joint_gaps(self, marked: list[tuple[Cue, slice]], columns: int) -> Iterator[Cue]:
         """Gaps that point to one class, whichever of several columns they are in."""
-        sample, by_class = self.sample, defaultdict(list)
-        for column, own in self._blocks():
-            gaps = column.gaps.holds if isinstance(column, Column) else None
-            if gaps is not None and gaps.any() and sample.beats_chance(sample.gain(gaps), columns):
-                by_class[sample.class_of(gaps)].append((cast(Column, column), own))
-        for marked in by_class.values():
-            names, each = [c.name for c, _ in marked], [c.gaps.holds for c, _ in marked]
-            rows = np.any(each, 0)
-            if sample.gain(rows) > _WORTH_LISTING * max(map(sample.gain, each)):
-                yield Cue(
-                    "gaps",
-                    ", ".join(names),
-                    Condition(f"one of {', '.join(names)} is missing", rows),
-                    sample.gain(rows),
-                    flags={"drop": flag("drop", *names)} if len(names) < columns else {},
-                    without=partial(self._shuffled, np.r_[tuple(own for _, own in marked)], rows),
-                    removal="the gaps are shuffled",
-                    shuffles=True,
-                )
+        cues, blocks = zip(*marked, strict=True)
+        names, rows = [cue.name for cue in cues], np.any([cue.holds for cue in cues], 0)
+        if (gain := self.sample.gain(rows)) > _WORTH_LISTING * max(cue.gain for cue in cues):
+            yield Cue(
+                "gaps",
+                ", ".join(names),
+                Condition(f"one of {', '.join(names)} is missing", rows),
+                gain,
+                flags={"drop": flag("drop", *names)} if len(names) < columns else {},
+                without=partial(self._shuffled, np.r_[blocks], rows),
+                removal="the gaps are shuffled",
+                shuffles=True,
+            )
 
     def _values(self, column: Column, own: slice, columns: int) -> Iterator[Cue]:
         sample, name, gaps = self.sample, column.name, column.gaps
@@ -145,7 +143,7 @@ class Table:
         donors = generator(0).permutation(places)
         donors = np.where(moving[places] | moving[donors], donors, places)
         altered: np.ndarray = self.vectors[places]
-        altered[:, own] = self.vectors[donors][:, own]
+        altered[:, own] = self.vectors[:, own][donors]
         return altered
 
     def _words(self, words: Words, own: slice, most: int) -> Iterator[Cue]:

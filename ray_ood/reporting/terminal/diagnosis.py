@@ -31,12 +31,14 @@ def _interval(ends: Sequence[float]) -> str:
 
 def how_to_act(cues: Sequence[Mapping[str, Any]]) -> str | None:
     keys = {key for cue in cues for key in cue["flags"]}
-    by_flag = "To act on one, add its flag to `ray-ood prepare`, with a new --out, and tune again."
-    by_setting = "To train against one, add its setting to `ray-ood tune`, with a new --out."
-    return (
-        " ".join([by_flag] * bool(keys - {"inference"}) + [by_setting] * ("inference" in keys))
-        or None
-    )
+    advice = []
+    if keys - {"inference"}:
+        advice.append(
+            "To act on one, add its flag to `ray-ood prepare`, with a new --out, and tune again."
+        )
+    if "inference" in keys:
+        advice.append("To train against one, add its setting to `ray-ood tune`, with a new --out.")
+    return " ".join(advice) or None
 
 
 def print_diagnosis(found: Mapping[str, Any], page: Folder | None, examples: bool) -> None:
