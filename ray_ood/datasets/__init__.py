@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ray_ood.data.writer import Source
+from ray_ood.datasets.amazon_reviews import AMAZON_REVIEWS
 from ray_ood.datasets.base import Benchmark
 from ray_ood.datasets.celeba import CELEBA
 from ray_ood.datasets.civilcomments import CIVILCOMMENTS
@@ -12,6 +13,7 @@ from ray_ood.datasets.colored_mnist import COLORED_MNIST
 from ray_ood.datasets.colored_mnist10 import COLORED_MNIST10
 from ray_ood.datasets.digits import DIGITS
 from ray_ood.datasets.multinli import MULTINLI
+from ray_ood.datasets.pacs import PACS
 from ray_ood.datasets.poisoned_mnist import POISONED_MNIST
 from ray_ood.datasets.punctuated_sst2 import PUNCTUATED_SST2
 from ray_ood.datasets.toy import TOY
@@ -30,6 +32,8 @@ BENCHMARKS: dict[str, Benchmark] = {
     "celeba": CELEBA,
     "multinli": MULTINLI,
     "civilcomments": CIVILCOMMENTS,
+    "pacs": PACS,
+    "amazon_reviews": AMAZON_REVIEWS,
 }
 
 

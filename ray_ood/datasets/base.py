@@ -13,6 +13,9 @@ from ray_ood.data.writer import Source
 
 SPLITS = ("train", "validation", "test")
 
+# DomainBed's share of each training domain.
+_VALIDATION_SHARE = 0.2
+
 SELECTION_NOTE = (
     "Validation holds rows of the test environment, as is the custom on this benchmark, so the "
     "settings and the step were chosen with its help."
@@ -49,6 +52,24 @@ class Subset(Settings):
             split: np.sort(generator.permutation(rows)[: max(1, int(share * len(rows)))])
             for split, rows in members.items()
         }
+
+
+def domain_splits(
+    domain: np.ndarray, holdout: int, seed: int, copies: np.ndarray | None = None
+) -> dict[str, np.ndarray]:
+    """The places of each split's rows: one domain is test, and a fifth of each other validation.
+
+    Rows of one domain that share a code in `copies` stay together.
+    """
+    copies = np.arange(len(domain)) if copies is None else copies
+    held = np.zeros(len(domain), bool)
+    for code in np.unique(domain):
+        members = domain == code
+        distinct = np.random.default_rng([seed, code]).permutation(np.unique(copies[members]))
+        drawn = distinct[: round(_VALIDATION_SHARE * len(distinct))]
+        held |= members & np.isin(copies, drawn)
+    codes = np.where(domain == holdout, 2, held)
+    return {split: np.flatnonzero(codes == code) for code, split in enumerate(SPLITS)}
 
 
 def environment_name(flip: float) -> str:

@@ -20,7 +20,7 @@ _ARCHIVE_ERRORS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, O
 
 @dataclass(frozen=True)
 class Download:
-    """One file, its mirrors, and its checksum where it has a fixed one."""
+    """One file, its mirrors if it has any, and its checksum where it has a fixed one."""
 
     urls: tuple[str, ...]
     sha256: str | None
@@ -35,7 +35,7 @@ class Download:
 
     @property
     def manual_route(self) -> str:
-        return self.by_hand.format(url=self.urls[0])
+        return self.by_hand.format(url=self.urls[0]) if self.urls else self.by_hand
 
     def fetch(self) -> Path:
         """The file in the cache. Only one that matches the checksum is ever put there."""

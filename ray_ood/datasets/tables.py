@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ray_ood.data.images import BadImage, open_image
+from ray_ood.data.manifest import LABEL_COLUMNS
 from ray_ood.data.writer import Rows
 from ray_ood.errors import UserError
 from ray_ood.io.events import progress
@@ -67,9 +68,10 @@ def read_shares(table: pd.DataFrame, column: str, path: Path, blank: str = "") -
 def image_rows(
     folder: Path, table: pd.DataFrame, splits: Mapping[str, np.ndarray], listing: Path, fix: str
 ) -> Iterator[Rows]:
-    """`table` has a `file` in `folder`, a `label` and an `attribute` for lines of `listing`.
+    """`table` has a `file` in `folder` and a `label` for lines of `listing`.
 
-    `splits` gives the places in it of each split's rows.
+    It may have an `attribute` and an `environment`. `splits` gives the places in it of each
+    split's rows.
     """
     files = table["file"].str.strip().str.replace("\\", "/")
     wanted = np.sort(np.concatenate(list(splits.values())))
@@ -83,8 +85,7 @@ def image_rows(
                     split,
                     name=names,
                     inputs={"image": [_read_image(folder / name, fix) for name in names]},
-                    label=table["label"].to_numpy()[part],
-                    attribute=table["attribute"].to_numpy()[part],
+                    **{key: table[key].to_numpy()[part] for key in LABEL_COLUMNS if key in table},
                 )
                 advance(len(part))
 
