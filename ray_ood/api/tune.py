@@ -22,6 +22,7 @@ from ray_ood.reporting.terminal.results import print_results
 from ray_ood.reporting.terminal.tables import say
 from ray_ood.reporting.tracking import Reported, Tracker
 from ray_ood.runs.about import command_line
+from ray_ood.runs.defaults import at_first_defaults
 from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.lease import Lease
 from ray_ood.runs.run import Run
@@ -154,13 +155,14 @@ def train(
         plan = plan.settled(Folder.at(out), [method] if method else None)
     methods = [method] if method else None
     loaded = Experiment.load(plan.document if plan else experiment, methods, overrides)
-    study = loaded.studies[0].at_defaults()
+    folder = _out(out, f"{name}-{slug(loaded.studies[0].name)}")
+    Run(folder).check_target()
+    study = at_first_defaults(loaded.studies[0], Run(folder).studies())
     if len(loaded.studies) > 1:
         others = some_of(other.name for other in loaded.studies[1:])
         note(f"Training {study.name}. To train another, use --method with one of: {others}.")
     search = loaded.search.model_copy(update={"trials": 1, "seeds": 0})
     loaded = replace(loaded, studies=[study], search=search)
-    folder = _out(out, f"{name}-{slug(study.name)}")
     line = command_line("train", experiment, methods, overrides, folder)
     return execute(Request(loaded, folder, plan, command=line), verbose, one_job=True)
 

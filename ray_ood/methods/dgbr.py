@@ -41,9 +41,9 @@ class DGBR(Method):
     """Classifies an autoencoder's code, on rows weighted to make its dimensions independent."""
 
     class Config(Settings):
-        reconstruction: float = setting(10.0, {"loguniform": [0.1, 100]}, ge=0)
-        balance: float = setting(1.0, {"loguniform": [0.01, 10]}, ge=0)
-        evenness: float = setting(1.0, {"loguniform": [0.1, 10]}, ge=0)
+        reconstruction: float = setting(0.3, {"loguniform": [0.1, 100]}, ge=0)
+        balance: float = setting(0.1, {"loguniform": [0.01, 10]}, ge=0)
+        evenness: float = setting(10.0, {"loguniform": [0.1, 10]}, ge=0)
         weight_lr: float = setting(0.01, {"loguniform": [1e-3, 0.1]}, ge=0)
 
     PACKED = ("reconstruction", "balance", "evenness", "weight_lr")

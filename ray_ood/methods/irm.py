@@ -17,7 +17,7 @@ class GivenEnvironments(AcrossEnvironments):
     """The environments' mean risk, plus lambda times a penalty on how they differ."""
 
     class Config(Settings):
-        lambda_: float = setting(100.0, {"loguniform": [0.1, 1e6]}, ge=0)
+        lambda_: float = setting(1.0, {"loguniform": [0.1, 1e6]}, ge=0)
         # The share of the steps for which lambda is 1.
         anneal: float = setting(0.2, ge=0, lt=1)
         # Part of the loss, and so divided by lambda with it, as the optimiser's decay is not.

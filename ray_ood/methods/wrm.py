@@ -22,7 +22,7 @@ class WRM(Method):
     """Trains on each row's worst neighbour, which pays gamma for its squared distance."""
 
     class Config(Settings):
-        gamma: float = setting(0.385, {"loguniform": [0.1, 100]}, gt=0)
+        gamma: float = setting(30.0, {"loguniform": [0.1, 100]}, gt=0)
         ascent_steps: int = setting(15, ge=1)
         sampler: SamplerName = "uniform"
 
