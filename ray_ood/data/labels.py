@@ -76,11 +76,13 @@ class Labels:
     def keeping(self, needs: Collection[str]) -> "Labels":
         """These labels without the attribute and environment, unless `needs` names them.
 
-        Where rows have no environment, their attribute serves as one. Identities are for
+        Where rows have only one of the two, it serves as the other too. Identities are for
         evaluation alone.
         """
         attribute = self.attribute if "attribute" in needs else None
         kept = replace(self, attribute=attribute, identity=None)
+        if "attribute" in needs and attribute is None and self.environment is not None:
+            kept = replace(kept, attribute=self.environment, attributes=self.environments)
         if "environment" not in needs:
             return replace(kept, environment=None)
         if self.environment is None:

@@ -19,6 +19,7 @@ from ray_ood.methods.logit_adjustment import LogitAdjustment
 from ray_ood.methods.mixup import Mixup
 from ray_ood.methods.rcsv import RCSV
 from ray_ood.methods.rcsv_u import RCSVU
+from ray_ood.methods.swad import SWAD
 from ray_ood.methods.vrex import VREx
 from ray_ood.methods.wrm import WRM
 from ray_ood.methods.xrm import XRM
@@ -47,4 +48,5 @@ METHODS: dict[str, type[Method]] = {
     "dann": DANN,
     "mixup": Mixup,
     "fishr": Fishr,
+    "swad": SWAD,
 }

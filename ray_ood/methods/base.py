@@ -1,6 +1,7 @@
 """A method is a sequence of stages, most often one. A stage is a loss with state."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, get_args
 
@@ -45,6 +46,8 @@ class Task:
     # entity, which is the row's own where it has none.
     validation: Labels | None = None
     validation_entities: np.ndarray | None = None
+    # How many numbers the classifier of one trial trains.
+    parameters: int = 0
 
 
 class SplitRunner(Protocol):
@@ -142,6 +145,10 @@ class Stage:
         A mask over the split. Only these rows are drawn, with replacement.
     relabel : callable, optional
         Takes the split's labels, and returns those that the samplers and the loss should see.
+    averaged : callable, optional
+        For a stage whose result is an average of weights. At each evaluation it takes the
+        classifier and its validation loss, and returns a context manager within which the
+        classifier has the weights to score. The last of these are kept, and not the best.
 
     Examples
     --------
@@ -173,6 +180,7 @@ class Stage:
     anew: bool = False
     rows: np.ndarray | None = None
     relabel: Callable[[Labels], Labels] | None = None
+    averaged: Callable[[Classifier, Tensor], AbstractContextManager[None]] | None = None
 
     def __post_init__(self) -> None:
         for sampler in self.samples.values():

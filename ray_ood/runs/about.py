@@ -78,6 +78,7 @@ class About:
     # The commands that made the data, and the version of every package that ray-ood requires.
     prepared_with: list[str] = field(default_factory=list)
     packages: dict[str, str] = field(default_factory=dict)
+    has_attributes: bool = True
 
     @classmethod
     def of(cls, experiment: Experiment, dataset: Dataset, source: Dataset) -> "About":
@@ -97,6 +98,7 @@ class About:
             source={"folder": source.folder.uri, "fingerprint": source.manifest.fingerprint},
             prepared_with=preparation(source.folder),
             packages=dict(_packages()),
+            has_attributes=bool(manifest.splits["train"].known["attribute"]),
         )
 
     def write(self, run: Run, command: str | None) -> None:

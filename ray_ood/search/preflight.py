@@ -96,8 +96,8 @@ def _check_labels(study: str, trial: TrialConfig, dataset: Dataset) -> None:
 def check_studies(experiment: Experiment, dataset: Dataset) -> None:
     """Refuse a method that lacks its labels, and a model that cannot read the inputs."""
     known = {name for name, rows in dataset.manifest.splits["train"].known.items() if rows}
-    if "attribute" in known:
-        known.add("environment")  # See `Labels.keeping`.
+    if known & {"attribute", "environment"}:
+        known |= {"attribute", "environment"}  # See `Labels.keeping`.
     inputs, checked = dataset.manifest.inputs, set()
     for study in experiment.studies:
         grouped = [trial for trial in study.extremes() if trial.groups]

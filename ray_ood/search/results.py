@@ -116,6 +116,8 @@ def _entry(run: Run, study: Study, records: list[Record], about: About) -> dict[
     needs = set(winner.pop("needs") if "needs" in winner else trial.method.needs(trial.config))
     if "environment" in needs and not about.has_environments:
         needs = needs - {"environment"} | {"attribute"}
+    if "attribute" in needs and not (about.has_attributes or trial.groups):
+        needs = needs - {"attribute"} | {"environment"}
     on_validation = {RULES[select].needs, *winner.get("fitted_on_validation", ())} - {"label"}
     asked = DecisionSettings.parse(winner.get("decision", {}).get("asked") or {}, "decision")
     if asked.reads_attribute or "limit" in winner:

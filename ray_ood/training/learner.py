@@ -139,6 +139,7 @@ class Learner:
         self.model, labels = self._new_model(), self.labels("train")
         encoder_learns = any(True for _ in self.model.encoder.parameters())
         fitted = first.method.fitted_on_validation()
+        trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
         task = Task(
             labels,
             width=self.model.encoder.width,
@@ -153,6 +154,7 @@ class Learner:
             hidden_learns=encoder_learns or len(self.model.head.weights) > 1,
             validation=self.labels("validation") if fitted else None,
             validation_entities=dataset.entities("validation") if fitted else None,
+            parameters=trained // math.prod(pack),
         )
         self.method = first.method([trial.config for trial in trials], task)
         # A user's `tensor.view` would fail on channels-last maps.

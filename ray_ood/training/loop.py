@@ -1,5 +1,6 @@
 """The one training loop. It never asks which method it runs, nor whether Ray is there."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.feed import Deal, Feed, Reader, read_here
 from ray_ood.data.sampling import Plan
+from ray_ood.evaluation.metrics import Scores
 from ray_ood.evaluation.selection import Rule
 from ray_ood.io.storage import Folder
 from ray_ood.methods.base import Stage
@@ -258,16 +260,8 @@ class Loop:
     def _pause(self, index: int, step: int, loss: Tensor, is_rung: bool) -> None:
         """Evaluate, drop the trials that end here, and now and then save a checkpoint."""
         before, taken = self.board.running, sum(self.lengths[:index]) + step
-        metrics = {"train_loss": loss.cpu().numpy()}
         self.loss_sum = torch.zeros((), device=self.distributed.device)
-        if self.stages[index].selects:
-            method = self.learner.method
-            held_out = method.held_out()
-            logits = self.whole.logits("validation") if held_out is None else held_out.cpu().numpy()
-            for member, trial in enumerate(before):
-                self.board.outcomes[trial].remark = method.remark(member)
-            metrics |= self.board.rule.metrics(logits, self.validation, self.train_groups)
-        self.board.record(taken, metrics, self.learner.weights)
+        self._evaluate(self.stages[index], taken, loss)
         if is_rung and self.pruner:
             self.board.prune(self.pruner)
         self.context.evaluated(self.progress(taken / max(1, sum(self.lengths))))
@@ -280,6 +274,25 @@ class Loop:
             stop_at = self.context.stop_at
             self.left_off = stop_at is not None and self.distributed.agree(time.time() >= stop_at)
             self._save_if_due(index, step)
+
+    def _evaluate(self, stage: Stage, taken: int, loss: Tensor) -> None:
+        metrics, method = {"train_loss": loss.cpu().numpy()}, self.learner.method
+        with contextlib.ExitStack() as scored:
+            if stage.averaged:
+                scored.enter_context(stage.averaged(self.learner.model, self._validation_loss()))
+            if stage.selects:
+                held = method.held_out()
+                logits = self.whole.logits("validation") if held is None else held.cpu().numpy()
+                for member, trial in enumerate(self.board.running):
+                    self.board.outcomes[trial].remark = method.remark(member)
+                metrics |= self.board.rule.metrics(logits, self.validation, self.train_groups)
+            self.board.record(taken, metrics, self.learner.weights, stage.averaged is not None)
+
+    def _validation_loss(self) -> Tensor:
+        losses = Scores(self.whole.logits("validation"), self.validation.keeping(())).losses
+        assert losses is not None
+        mean = np.average(losses, -1, self.validation.weight)
+        return torch.as_tensor(mean, dtype=self.learner.dtype).to(self.distributed.device)
 
     def _save_if_due(self, index: int, step: int) -> None:
         context = self.context

@@ -65,6 +65,7 @@ class Scoreboard:
         step: int,
         metrics: Mapping[str, np.ndarray],
         weights: Callable[[int], dict[str, Tensor]],
+        keeps_latest: bool = False,
     ) -> None:
         """Take each running trial's metrics at `step`. One that is not finite fails it."""
         columns = {name: np.reshape(values, -1).tolist() for name, values in metrics.items()}
@@ -83,7 +84,7 @@ class Scoreboard:
                 # A trial that an earlier release began goes on with the metrics that it has.
                 for name in list(outcome.evaluations or row):
                     outcome.evaluations.setdefault(name, []).append(row[name])
-                if outcome.rank is None or outcome.rank_at(-1) > outcome.rank:
+                if keeps_latest or outcome.rank is None or outcome.rank_at(-1) > outcome.rank:
                     outcome.best = len(outcome.evaluations["step"]) - 1
                     self.best_weights[index] = weights(member)
 

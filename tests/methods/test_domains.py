@@ -115,3 +115,15 @@ def test_fishr_matches_the_variances_of_each_rows_own_gradient(data):
 def test_a_linear_model_has_no_features_to_align(data, method, tmp_path):
     with pytest.raises(UserError, match=r"Set model\.name to mlp"):
         tune_here({"data": data.folder.uri, "methods": [method]}, tmp_path)
+
+
+def test_without_attributes_the_methods_for_groups_take_the_environments(tmp_path):
+    data = make_features(tmp_path / "data", attributes=False, environments=True)
+    handed = make_trial("group_dro").labels(data, "train")
+    assert handed.attributes == ["first", "second"] and handed.environment is None
+    np.testing.assert_array_equal(handed.attribute, data.labels("train").environment)
+    brief = {"ail": {"vae_steps": 2, "adversary_steps": 2}, "rcsv": {}, "group_dro": {}}
+    experiment = {"data": data.folder.uri, "methods": brief, "search": {"trials": 1, "seeds": 0}}
+    results = tune_here(experiment, tmp_path / "run", overrides=["training.steps=2"])["methods"]
+    used = {name: entry["labels_used"]["train"][1:] for name, entry in results.items()}
+    assert used == {"ail": [], "rcsv": ["environment"], "group_dro": ["environment"]}

@@ -106,6 +106,8 @@ class Objective:
     def __init__(
         self, stage: Stage, labels: Labels, trial: TrialConfig, index: int, rounds: int
     ) -> None:
+        if stage.averaged:
+            raise NeedsNetwork("averages a network's weights")
         if stage.split != "train" or any(move.last_layer for move in stage.moves):
             raise NeedsNetwork("refits a network's weights")
         self.stage, self.rounds, self.key = stage, rounds, (trial.training.seed, index)
