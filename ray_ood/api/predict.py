@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import pyarrow as pa
 
@@ -14,12 +14,12 @@ from ray_ood.io.events import note, progress
 from ray_ood.io.storage import Folder, Location
 from ray_ood.reporting.terminal.tables import say
 from ray_ood.runs.winners import find_winner
+from ray_ood.serving.predictor import Predictor
+from ray_ood.serving.scoring import Scoring
 from ray_ood.serving.sources import Options, PredictOptions
+from ray_ood.serving.table_model import load_scorer
 from ray_ood.tables import Table, TableSource
 from ray_ood.tables.writing import Output
-
-if TYPE_CHECKING:
-    from ray_ood.serving.predictor import Predictor
 
 
 def load(
@@ -28,7 +28,7 @@ def load(
     method: str | None = None,
     backbone: Location | None = None,
     trust_code: bool = False,
-) -> "Predictor":
+) -> Predictor:
     """Load a trained model, with its preprocessing. Ray is not started.
 
     Parameters
@@ -58,12 +58,7 @@ def load(
     >>> ray_ood.load("run").classes
     ['0', '1', '2']
     """
-    winner = find_winner(run, method)
-    # After the check above, since torch takes seconds to import.
-    from ray_ood.serving.network import Network
-    from ray_ood.serving.predictor import Predictor
-
-    return Predictor(Network.load(winner, backbone, trust_code))
+    return Predictor(load_scorer(find_winner(run, method), backbone, trust_code))
 
 
 def predict(
@@ -134,10 +129,7 @@ def predict(
             if Folder.at(item) == output.place:
                 raise UserError(f"{output.place} is the source too. Write to another file.")
             sources[place] = item if "://" in os.fspath(item) else Path(item)
-    from ray_ood.serving.network import Network
-    from ray_ood.serving.scoring import Scoring
-
-    scoring = Scoring(Network.load(winner, backbone, trust_code), sources, settings)
+    scoring = Scoring(load_scorer(winner, backbone, trust_code), sources, settings)
 
     def counted() -> Iterator[pa.Table]:
         with progress("Predicting", None) as advance:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import ray_ood
+from ray_ood.io import process_state
 
 
 def option(metavar: str, text: str, default: str = "none", repeat: bool = False) -> Any:
@@ -20,6 +21,13 @@ def switch(name: str, text: str) -> Any:
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     """Flags and keywords share their names, and a flag that was left out keeps its default."""
     return {key: value for key, value in flags.items() if value is not None and value is not False}
+
+
+def _put_off_pandas() -> None:
+    if process_state.is_ours():
+        with process_state.preserved_over_import():
+            from ray_ood.io.pandas_import import put_off_pandas
+        put_off_pandas()
 
 
 def _columns(text: str, default: str = "none") -> Any:
@@ -240,6 +248,7 @@ def predict(
     dates: Dates = None,
 ) -> None:
     """Predict classes and probabilities for new rows or images."""
+    _put_off_pandas()
     ray_ood.predict(**given(locals()))
 
 
@@ -325,5 +334,6 @@ def audit(
     decimal: Decimal = None,
 ) -> None:
     """Measure any model's predictions in each group."""
+    _put_off_pandas()
     if not ray_ood.audit(**given(locals())).get("passed", True):
         raise typer.Exit(1)

@@ -155,10 +155,16 @@ def _with_error_rates(metrics: Metrics) -> Metrics:
 def _average_precision(
     score: np.ndarray, is_positive: np.ndarray, weight: np.ndarray | None
 ) -> float:
-    # The import takes a second, and an audit without scores never needs it.
-    from sklearn.metrics import average_precision_score
+    """The mean, over the positives, of the precision among the rows that score at least as high.
 
-    return float(average_precision_score(is_positive, score, sample_weight=weight))
+    This is scikit-learn's `average_precision_score`, whose import takes a second in each process.
+    """
+    weight = np.ones(len(score)) if weight is None else weight
+    rank = np.unique(score, return_inverse=True)[1]
+    positives, rows = (np.bincount(rank, w)[::-1] for w in (weight * is_positive, weight))
+    found = positives > 0
+    precision = positives.cumsum()[found] / rows.cumsum()[found]
+    return float(positives[found] @ precision / positives.sum()) if found.any() else 0.0
 
 
 def _mean(values: Sequence[float]) -> float | None:

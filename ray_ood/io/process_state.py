@@ -1,8 +1,10 @@
 """Leaves the caller's process as it was: Ray, torch and other libraries change global settings."""
 
+import atexit
 import contextlib
 import csv
 import faulthandler
+import gc
 import logging
 import os
 import random
@@ -17,6 +19,35 @@ from typing import Any
 _lock = threading.Lock()
 _calls = 0
 _restore = contextlib.ExitStack()
+_is_ours = False
+
+
+def own_process() -> None:
+    """Say that this process is the `ray-ood` command, and no program of the user's."""
+    global _is_ours
+    _is_ours = True
+    # Else Python's exit spends up to a second on collecting what torch and Ray have made.
+    atexit.register(gc.freeze)
+
+
+def is_ours() -> bool:
+    return _is_ours
+
+
+@contextlib.contextmanager
+def collector_paused(freeze: bool) -> Iterator[None]:
+    """For imports, which make many objects that last, and lose a fifth of their time to Python's
+    garbage collector. With `freeze`, it never looks at those objects again.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if freeze:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 def call_in_progress() -> bool:
@@ -50,6 +81,7 @@ def preserved_over_import() -> Iterator[None]:
         if not call_in_progress():
             restore.callback(_set_environment, dict(os.environ))
             _save_numerics(restore)
+        restore.enter_context(collector_paused(freeze=_is_ours))
         yield
 
 

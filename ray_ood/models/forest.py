@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
 from ray_ood.data.manifest import Description
 from ray_ood.data.preprocessing import Category, Date, Number
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,13 @@ class Trees:
         return cls(whole, whole, real, whole, real, flags, members, pairs, bias)
 
     @classmethod
-    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Trees":
-        return cls(**{field.name: tensors[field.name].numpy() for field in fields(cls)})
+    def from_tensors(cls, tensors: Mapping[str, Any]) -> "Trees":
+        """From torch's tensors or NumPy's arrays."""
+        return cls(**{field.name: np.asarray(tensors[field.name]) for field in fields(cls)})
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, "Tensor"]:
+        import torch  # `predict` does without it.
+
         return {name: torch.from_numpy(array) for name, array in vars(self).items()}
 
     @classmethod
@@ -136,20 +140,11 @@ class Trees:
             scores[output] += self.values[leaves].take(reached.get(0, 0))
         return scores
 
+    def logits(self, vectors: np.ndarray, columns: Columns) -> np.ndarray:
+        return as_logits(self.scores(columns.read(vectors), columns))
+
 
 def as_logits(scores: np.ndarray) -> np.ndarray:
     """float32 [rows, classes]. Of two classes, the first has the logit 0."""
     by_class = np.concatenate([np.zeros_like(scores), scores]) if len(scores) == 1 else scores
     return by_class.astype(np.float32).T
-
-
-class Forest(nn.Module):
-    """Maps feature vectors to logits, as a `Classifier` does. It has no gradient."""
-
-    def __init__(self, trees: Trees, columns: Columns) -> None:
-        super().__init__()
-        self.trees, self.columns, self.encoder = trees, columns, nn.Identity()
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        table = self.columns.read(inputs.cpu().numpy())
-        return torch.from_numpy(as_logits(self.trees.scores(table, self.columns)))

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import safetensors.torch
-from pydantic import ValidationError
 from torch import Tensor
 
 from ray_ood.config.plugins import Plugin
@@ -19,12 +18,10 @@ from ray_ood.io.storage import Folder
 from ray_ood.models.backbones import rebuild_backbone
 from ray_ood.models.classifier import Classifier, Pretrained
 from ray_ood.models.decision import Decision
-from ray_ood.models.forest import Columns, Forest, Trees
+from ray_ood.models.description import DESCRIPTION, FIX, FORMAT, WEIGHTS, ModelDescription
+from ray_ood.models.forest import Columns, Trees
+from ray_ood.models.forest_module import Forest
 from ray_ood.models.plugged import Plugged, saved_plugin
-
-FORMAT = 2
-WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
-_FIX = "Copy the model again, or repeat its `ray-ood tune` or `train`, which trains it again."
 
 
 @dataclass(frozen=True)
@@ -88,7 +85,7 @@ def save_decision(folder: Folder, decision: Decision) -> None:
     folder.write_json(DESCRIPTION, FORMAT, description | {"decision": decision.model_dump()})
 
 
-def unpack_tensors(content: bytes, folder: Folder, name: str, fix: str = _FIX) -> dict[str, Tensor]:
+def unpack_tensors(content: bytes, folder: Folder, name: str, fix: str = FIX) -> dict[str, Tensor]:
     """The tensors in `content`, which was read from that file."""
     try:
         checksums.verify_safetensors(content)
@@ -105,16 +102,8 @@ def load_weights(folder: Folder, name: str = WEIGHTS) -> dict[str, Tensor]:
 
 def load_model(folder: Folder, trust_code: bool | Plugin = False) -> SavedModel:
     """A model of a user's own class loads only with `trust_code`: see `saved_plugin`."""
-    if not (folder.has(DESCRIPTION) and folder.has(WEIGHTS)):
-        raise UserError(f"{folder} holds no saved model: it needs {DESCRIPTION} and {WEIGHTS}.")
-    description = folder.read_json(DESCRIPTION, FORMAT, _FIX)
-    try:
-        settings = ModelSettings.parse(description["model"], "model")
-        decision = Decision.model_validate(description.get("decision", {}))
-        architecture = description["architecture"] if settings.is_backbone else {}
-        data = Description.model_validate(description | {"name": ""})
-    except (KeyError, ValidationError) as error:
-        raise folder.damaged(DESCRIPTION, "it does not describe a model", _FIX) from error
+    described = ModelDescription.read(folder)
+    settings, data, architecture = described.settings, described.data, described.architecture
     classifier: Classifier | Forest
     if settings.name == TREES:
         classifier = _load_forest(folder, settings, data)
@@ -125,7 +114,7 @@ def load_model(folder: Folder, trust_code: bool | Plugin = False) -> SavedModel:
         settings,
         data.inputs,
         data.classes,
-        decision,
+        described.decision,
         data.preprocessing,
         data.embedded,
     )

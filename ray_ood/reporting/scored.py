@@ -19,7 +19,7 @@ from ray_ood.evaluation.selection import rule_of_study
 from ray_ood.evaluation.support import Support
 from ray_ood.io.storage import Folder
 from ray_ood.models.decision import Decision
-from ray_ood.models.saving import DESCRIPTION, FORMAT
+from ray_ood.models.description import DESCRIPTION, FORMAT
 from ray_ood.runs.records import LOGITS, TRAIN_LOGITS
 from ray_ood.search.decision import fit_decision
 

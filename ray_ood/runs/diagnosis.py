@@ -6,7 +6,7 @@ from typing import Any
 from ray_ood.io.checksums import DamagedFile
 from ray_ood.io.events import note
 from ray_ood.io.storage import Folder
-from ray_ood.models.saving import DESCRIPTION
+from ray_ood.models.description import DESCRIPTION
 from ray_ood.runs import WINNER
 from ray_ood.runs.run import Run
 

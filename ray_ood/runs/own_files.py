@@ -3,8 +3,8 @@
 import re
 
 from ray_ood.io.storage import Folder
+from ray_ood.models.description import DESCRIPTION, WEIGHTS
 from ray_ood.models.plugged import CODE
-from ray_ood.models.saving import DESCRIPTION, WEIGHTS
 from ray_ood.runs.records import (
     ASKED,
     FAILURE,

@@ -14,7 +14,7 @@ from ray_ood.errors import UserError
 from ray_ood.io.checksums import DamagedFile
 from ray_ood.io.events import note
 from ray_ood.io.storage import Folder
-from ray_ood.models.saving import WEIGHTS
+from ray_ood.models.description import WEIGHTS
 from ray_ood.runs import RESULTS, RUN, WINNER, changes
 from ray_ood.runs import own_files as own
 from ray_ood.runs.experiment import CODE, EXPERIMENT, Experiment, paths_file, read_own, write_own

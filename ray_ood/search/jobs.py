@@ -11,7 +11,8 @@ from ray_ood.errors import StorageError, UserError, summary
 from ray_ood.evaluation.selection import Rule
 from ray_ood.io.checksums import DamagedFile
 from ray_ood.io.storage import Folder
-from ray_ood.models.saving import WEIGHTS, pack_tensors
+from ray_ood.models.description import WEIGHTS
+from ray_ood.models.saving import pack_tensors
 from ray_ood.runs.lease import Permit
 from ray_ood.runs.records import (
     FAILURE,

@@ -20,9 +20,9 @@ from ray_ood.evaluation.anonymity import without_row_names
 from ray_ood.io.checksums import CheckedParquet, DamagedFile
 from ray_ood.io.events import note
 from ray_ood.io.storage import Folder
-from ray_ood.models import saving
+from ray_ood.models.description import DESCRIPTION, FORMAT, WEIGHTS
 from ray_ood.models.plugged import CODE, saved_plugin
-from ray_ood.models.saving import DESCRIPTION, WEIGHTS, load_weights
+from ray_ood.models.saving import load_weights
 from ray_ood.runs import WINNER, WINNER_FORMAT
 from ray_ood.runs import own_files as own
 from ray_ood.runs.about import ABOUT
@@ -41,7 +41,7 @@ def _check(folder: Folder, name: str) -> None:
     elif file.endswith(".parquet"):
         folder.read_checked(name, CheckedParquet.verify, ROWS_FORMAT)
     elif file.endswith(".json"):
-        folder.read_json(name, saving.FORMAT if file.endswith(DESCRIPTION) else WINNER_FORMAT)
+        folder.read_json(name, FORMAT if file.endswith(DESCRIPTION) else WINNER_FORMAT)
 
 
 def _damaged(folder: Folder, names: Iterable[str], needed: Iterable[str] = ()) -> list[str]:
@@ -91,7 +91,7 @@ def _repair_jobs(study: Folder) -> None:
 def _changed_code(folder: Folder) -> list[str]:
     """A model of a user's own class has its file's hash in its name. The file is not run."""
     try:
-        saved_plugin(folder, folder.read_json(DESCRIPTION, saving.FORMAT)["model"]["name"], True)
+        saved_plugin(folder, folder.read_json(DESCRIPTION, FORMAT)["model"]["name"], True)
     except StorageError:
         raise
     except UserError:

@@ -6,7 +6,8 @@ from typing import Any
 from ray_ood.config.plugins import explained
 from ray_ood.errors import UserError
 from ray_ood.methods import METHODS
-from ray_ood.models.saving import WEIGHTS, unpack_tensors
+from ray_ood.models.description import WEIGHTS
+from ray_ood.models.saving import unpack_tensors
 from ray_ood.runs import WINNER
 from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.own_files import START, START_FORMAT

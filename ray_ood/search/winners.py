@@ -16,13 +16,8 @@ from ray_ood.data.manifest import IDENTITY, WEIGHT
 from ray_ood.data.pins import without_paths
 from ray_ood.evaluation.selection import Rule
 from ray_ood.io.storage import Folder
-from ray_ood.models.saving import (
-    DESCRIPTION,
-    WEIGHTS,
-    load_weights,
-    pack_tensors,
-    save_decision,
-)
+from ray_ood.models.description import DESCRIPTION, WEIGHTS
+from ray_ood.models.saving import load_weights, pack_tensors, save_decision
 from ray_ood.runs import WINNER, WINNER_FORMAT
 from ray_ood.runs.experiment import paths_file, read_own, write_for_winner, write_own
 from ray_ood.runs.own_files import (

@@ -16,8 +16,9 @@ from ray_ood.io.storage import Folder, Location
 from ray_ood.models.backbones import load_backbone
 from ray_ood.models.backbones.base import Backbone, FrozenBackbone, to_device
 from ray_ood.models.classifier import Pretrained
+from ray_ood.models.description import DESCRIPTION, FORMAT
 from ray_ood.models.hardware import autocast, device_for, pick_device, usable_gpus
-from ray_ood.models.saving import DESCRIPTION, FORMAT, SavedModel, load_model
+from ray_ood.models.saving import SavedModel, load_model
 from ray_ood.runs import WINNER, WINNER_FORMAT
 
 # As in embedding and scoring: in bfloat16, a row's rounding depends on the rows beside it.

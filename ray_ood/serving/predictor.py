@@ -9,9 +9,9 @@ from ray_ood.errors import UserError
 from ray_ood.io import process_state
 from ray_ood.io.console import print_event
 from ray_ood.io.events import listening, note
-from ray_ood.serving.network import Network
 from ray_ood.serving.scoring import Scoring
 from ray_ood.serving.sources import Options, PredictOptions
+from ray_ood.serving.table_model import Scorer
 from ray_ood.tables import TableSource
 from ray_ood.tables.columnar import in_order, is_frame, is_ray_dataset
 
@@ -47,7 +47,7 @@ class Predictor:
     ['petal length (cm)', 'petal width (cm)', 'sepal length (cm)', 'sepal width (cm)']
     """
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Scorer) -> None:
         self._network = network
 
     def __repr__(self) -> str:

@@ -13,7 +13,6 @@ from ray_ood.data.image_files import ImageColumn
 from ray_ood.data.preprocessing import Preprocessing
 from ray_ood.errors import UserError
 from ray_ood.serving.attributes import AttributeReader
-from ray_ood.serving.network import Network
 from ray_ood.serving.sources import (
     FILES,
     ImageReader,
@@ -22,6 +21,7 @@ from ray_ood.serving.sources import (
     input_columns,
     open_source,
 )
+from ray_ood.serving.table_model import Scorer
 from ray_ood.tables import Cells, TableSource, header_key
 from ray_ood.tables.derived import without_phrases
 from ray_ood.tables.values import class_names
@@ -41,7 +41,7 @@ def _typed(classes: list[str]) -> pa.Array:
 class Scoring:
     """`added` describes the new columns, and `schema` the whole result."""
 
-    def __init__(self, network: Network, source: TableSource, options: Options) -> None:
+    def __init__(self, network: Scorer, source: TableSource, options: Options) -> None:
         self.network, self.options, saved = network, options, network.saved
         self.steps = saved.preprocessing or Preprocessing()
         if network.inputs.kind == "features" and not self.steps.features:

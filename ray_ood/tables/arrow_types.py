@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ray_ood.io.pandas_import import use_pandas_for
 from ray_ood.tables.cells import as_text
 
 # A field's metadata holds a Hugging Face ClassLabel's names under this key, as a JSON list.
@@ -31,6 +32,7 @@ def plain_schema(
     schema: pa.Schema, classes: Mapping[str, list[str]], raw_pandas: bool
 ) -> pa.Schema:
     """`classes` adds to the ClassLabel names in the schema's metadata. See `open_table` too."""
+    use_pandas_for(schema)
     try:
         info = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info")
     except (ValueError, AttributeError):

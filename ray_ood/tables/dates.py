@@ -1,6 +1,6 @@
 """Reads dates and times as people spell them, into days since 1970 in UTC.
 
-A cell's shape chooses its format, and pandas reads it. Left to choose by itself, pandas would take
+A cell's shape chooses its format. Left to choose by itself, pandas would take
 `Marketing 2024` and `1.5` for dates, and decide the order of day and month cell by cell.
 """
 
@@ -131,15 +131,11 @@ def _readings(text: pa.Array, first_year: int | None) -> tuple[np.ndarray, int |
     fields = [_fields(date) for date in dates]
     if not any(fields):
         return np.full((2, len(text)), np.nan), None
-    import pandas as pd
-
     short = [int(f[0]["Y"]) for f in fields if f and len(f[0]["Y"]) == 2]
     first_year = (first_year or _first_year(short)) if short else None
     days = np.empty((2, len(dates) + 1))
     for row, order in enumerate((0, -1)):
-        written = [_iso(f[order], first_year or 0) if f else None for f in [*fields, []]]
-        read = pd.to_datetime(written, format="%Y-%m-%d", errors="coerce").to_numpy("datetime64[D]")
-        days[row] = (read - np.datetime64(0, "D")) / np.timedelta64(1, "D")
+        days[row] = [_day(f[order], first_year or 0) if f else np.nan for f in [*fields, []]]
     seconds = _seconds(clock, half, zone, offset) if matches(clock, ".").any() else 0
     return (days[:, places] * 86400 + seconds) / 86400, first_year
 
@@ -153,11 +149,17 @@ def _fields(date: str) -> list[dict[str, str]]:
     return []
 
 
-def _iso(fields: dict[str, str], first_year: int) -> str:
-    year = fields["Y"]
-    if len(year) == 2:
-        year = str(first_year + (int(year) - first_year) % 100)
-    return f"{year}-{_MONTHS.get(fields['m'], fields['m'])}-{fields.get('d', 1)}"
+def _day(fields: dict[str, str], first_year: int) -> float:
+    """Days since 1970, or NaN for a date that no calendar has."""
+    year = int(fields["Y"])
+    if len(fields["Y"]) == 2:
+        year = first_year + (year - first_year) % 100
+    try:
+        month = int(_MONTHS.get(fields["m"], fields["m"]))
+        date = np.datetime64(f"{year:04}-{month:02}-{int(fields.get('d', 1)):02}", "D")
+    except ValueError:
+        return np.nan
+    return float(date.astype(np.int64))
 
 
 def _first_year(short_years: list[int]) -> int:

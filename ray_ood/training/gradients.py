@@ -14,7 +14,16 @@ def run_backward(forward: ForwardPass) -> None:
     """Add to this rank's gradients, and send nothing."""
     output, gradient = forward()
     if output.requires_grad:
-        torch.autograd.backward(output, gradient)
+        _weighted(output, gradient).backward()
+
+
+def _weighted(output: Tensor, gradient: Tensor) -> Tensor:
+    """Its backward pass sends `gradient` through `output`.
+
+    Given the gradient itself, torch would import SymPy to compare their shapes, which takes as long
+    as a small trial.
+    """
+    return (output * gradient.detach()).sum()
 
 
 class _WholePass(nn.Module):
@@ -56,6 +65,6 @@ class GradientAverager:
         assert self.wrapped is not None
         output, gradient, zero = self.wrapped(forward)
         if output.requires_grad:
-            torch.autograd.backward([output, zero], [gradient, torch.ones_like(zero)])
+            torch.autograd.backward([_weighted(output, gradient), zero])
         else:
             zero.backward()

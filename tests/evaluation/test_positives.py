@@ -8,7 +8,7 @@ from ray_ood import UserError
 from ray_ood.data.labels import Labels
 from ray_ood.evaluation.calibration import calibration_error, fit_calibration
 from ray_ood.evaluation.metrics import Scores
-from ray_ood.evaluation.positives import Detection, positive_class
+from ray_ood.evaluation.positives import Detection, _average_precision, positive_class
 from ray_ood.evaluation.selection import RULES
 from ray_ood.evaluation.thresholds import best_threshold, threshold_reaching
 from ray_ood.models.decision import Decision
@@ -158,3 +158,11 @@ def test_a_threshold_for_a_sensitivity_or_a_specificity():
     assert threshold_reaching(*rows, "sensitivity", 0.75) == pytest.approx(0.45)
     assert threshold_reaching(*rows, "sensitivity", 1) == pytest.approx(0.15)
     assert threshold_reaching(*rows, "specificity", 1) == pytest.approx(0.65)
+
+
+def test_average_precision_with_weights_and_ties_is_scikit_learns():
+    draws = np.random.default_rng(0)
+    score, weight = draws.integers(8, size=60) / 8, draws.integers(4, size=60) / 2
+    truth = draws.random(60) < score
+    expected = reference.average_precision_score(truth, score, sample_weight=weight)
+    assert _average_precision(score, truth, weight) == pytest.approx(expected, abs=1e-12)

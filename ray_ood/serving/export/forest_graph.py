@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ray_ood.models.forest import Columns, Forest, Trees
+from ray_ood.models.forest import Columns, Trees
+from ray_ood.models.forest_module import Forest
 from ray_ood.serving.export.graph import DOUBLE, FLOAT, Graph
 
 _NODE_KEYS = (

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ray_ood.errors import UserError, summary
-from ray_ood.models.forest import Forest
+from ray_ood.models.forest_module import Forest
 from ray_ood.serving.export.network import FORMAT, ExportedNetwork, cannot_drop_phrases
 
 Feed = dict[str, np.ndarray]

@@ -18,7 +18,8 @@ from ray_ood.errors import UserError, unknown
 from ray_ood.evaluation.selection import RULES, Rule
 from ray_ood.io.storage import Folder
 from ray_ood.models.classifier import check_own_model
-from ray_ood.models.forest import Columns, Forest, Trees
+from ray_ood.models.forest import Columns, Trees
+from ray_ood.models.forest_module import Forest
 from ray_ood.models.saving import load_weights, save_forest
 from ray_ood.training.boosting.growing import lightgbm_fault
 from ray_ood.training.boosting.loop import LEAVES, ROUNDS, Boosting, rounds_of

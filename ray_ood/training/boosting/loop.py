@@ -12,7 +12,8 @@ from torch import Tensor
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.samplers import generator
 from ray_ood.evaluation.selection import Rule
-from ray_ood.models.forest import Forest, Trees, as_logits
+from ray_ood.models.forest import Trees, as_logits
+from ray_ood.models.forest_module import Forest
 from ray_ood.training.boosting.growing import TreeShape
 from ray_ood.training.boosting.objective import Objective, TreeRunner, build_method
 from ray_ood.training.boosting.table import Table, blocks
