@@ -17,7 +17,7 @@ from ray_ood.reporting.terminal.tables import (
 )
 from ray_ood.runs import RESULTS, RUN
 from ray_ood.runs.lease import holder, was_abandoned
-from ray_ood.runs.status import FORMAT, STATUS, Observation, Phase, Status, StudyRow
+from ray_ood.runs.status import FORMAT, STATUS, Observation, Phase, Status, StudyRow, in_fold
 
 _SILENT_SECONDS = 60
 
@@ -92,10 +92,12 @@ def _recounted(folder: Folder, progress: Status) -> Status:
     from ray_ood.runs.run import Run
     from ray_ood.runs.trial_log import stored_records
 
-    studies = Run(folder).studies()
+    runs = {r.fold: Run(folder).fold(r.fold) if r.fold else Run(folder) for r in progress.studies}
+    studies = {fold: run.studies() for fold, run in runs.items()}
 
     def recount(row: StudyRow) -> StudyRow:
-        records = stored_records(Run(folder).jobs(row.name), studies.get(row.name))
+        name = row.name.removesuffix(in_fold("", row.fold))
+        records = stored_records(runs[row.fold].jobs(name), studies[row.fold].get(name))
         statuses, best = [record.outcome.status for record in records], best_record(records)
         return replace(
             row,

@@ -1,12 +1,15 @@
 """`trials`. It reads the run's folder alone, and may be called while the search goes on."""
 
+import shlex
 from typing import Any
 
 from ray_ood.api.status import observe
 from ray_ood.data.pins import without_paths
-from ray_ood.errors import UserError
+from ray_ood.errors import UserError, some_of
 from ray_ood.io.storage import Folder, Location
 from ray_ood.reporting.terminal.leaders import print_leaders
+from ray_ood.reporting.terminal.tables import say
+from ray_ood.runs.folds import fold_runs
 from ray_ood.runs.leaderboard import Leader, leaderboard
 from ray_ood.runs.run import Run
 from ray_ood.search.results import read_studies
@@ -51,6 +54,8 @@ def trials(run: Location, *, top: int | None = None, quiet: bool = False) -> lis
     leaders = leaderboard({name: records for name, (_, records) in studies.items()})
     if not quiet:
         print_leaders(Run(folder), leaders, top or _PRINTED)
+        if folds := [shlex.quote(str(fold.folder)) for fold in fold_runs(Run(folder)).values()]:
+            say(f"These are the trials on all rows. For a fold's, name {some_of(folds)}.")
     return [_described(leader, studies[leader.study][0]) for leader in leaders[:top]]
 
 

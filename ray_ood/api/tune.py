@@ -32,7 +32,7 @@ from ray_ood.search.scheduler import Scheduler
 from ray_ood.search.steps import Request, prepare, search, summarize
 from ray_ood.training.study import slug
 
-_READ_BY_A_PLAN = ("model", "embed", "training", "search", "resources")
+_READ_BY_A_PLAN = ("model", "embed", "training", "search", "resources", "folds")
 
 
 def tune(
@@ -256,8 +256,11 @@ def _refuse_failures(scheduler: Scheduler, results: dict[str, Any]) -> None:
     for name, runner in scheduler.runners.items():
         if runner.failure:
             raise UserError(f"In {name}, {runner.failure}. Run the same command to try again.")
-    if not any(results["methods"][name]["test"] for name in scheduler.runners):
-        raise UserError("Every trial failed. Fix the errors above, and run the command again.")
+    if not any(results["methods"][study.name]["test"] for study in scheduler.experiment.studies):
+        where = ", in one fold or more" * ("folds" in results)
+        raise UserError(
+            f"Every trial failed{where}. Fix the errors above, and run the command again."
+        )
 
 
 def _print_where(scheduler: Scheduler) -> None:

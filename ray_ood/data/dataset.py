@@ -135,7 +135,8 @@ class Dataset:
     def only(self, *splits: str) -> "Dataset":
         """The same data, with no way to the other splits."""
         kept = {split: self.manifest.splits[split] for split in splits}
-        return replace(self, manifest=self.manifest.model_copy(update={"splits": kept}))
+        manifest = self.manifest.model_copy(update={"splits": kept, "values": None})
+        return replace(self, manifest=manifest)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -151,6 +152,11 @@ class Dataset:
             return pa.table({name: (theirs if name in named else ours)[name] for name in names})
         shards = self.manifest.splits[split].shards
         return pa.concat_tables(_read(self.folder, shard, None, names) for shard in shards)
+
+    def values(self) -> pa.Table:
+        """A table's input columns before they were coded, for all splits in turn."""
+        assert self.manifest.values is not None
+        return _with_shard(self.folder, self.manifest.values, lambda file: file.parquet().read())
 
     def labels(self, split: str) -> Labels:
         shards = tuple(self.manifest.splits[split].shards)

@@ -9,7 +9,7 @@ from ray_ood.data.pins import Pin
 from ray_ood.data.preprocessing import Preprocessing
 
 FORMAT, SHARD_FORMAT = 2, 1
-MANIFEST = "dataset.json"
+MANIFEST, VALUES = "dataset.json", "values.parquet"
 LABEL_COLUMNS = ("label", "attribute", "environment")
 IDENTITY, WEIGHT = "identity", "weight"
 
@@ -124,7 +124,10 @@ class Description(BaseModel, frozen=True):
 class Manifest(Description, frozen=True):
     splits: dict[str, Split]
     fingerprint: str
+    # A table's input columns before they were coded. The fingerprint does not cover them.
+    values: Shard | None = Field(default=None, exclude_if=lambda values: values is None)
 
     @property
     def shards(self) -> list[Shard]:
-        return [shard for split in self.splits.values() for shard in split.shards]
+        shards = [shard for split in self.splits.values() for shard in split.shards]
+        return [*shards, self.values] if self.values else shards

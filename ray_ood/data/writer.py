@@ -17,6 +17,7 @@ from ray_ood.data.manifest import (
     LABEL_COLUMNS,
     MANIFEST,
     SHARD_FORMAT,
+    VALUES,
     WEIGHT,
     Description,
     Manifest,
@@ -55,6 +56,10 @@ class Rows:
 class Source:
     description: Description
     rows: Iterable[Rows]
+    # See `Manifest.values`.
+    values: pa.Table | None = None
+    # The splits that must have rows.
+    splits: tuple[str, ...] = ("train", "validation", "test")
 
 
 class _SplitWriter:
@@ -161,7 +166,11 @@ def write_dataset(source: Source, out: Folder, shard_bytes: int = SHARD_BYTES) -
                     staged, rows.split, source.description, shard_bytes
                 )
             writers[rows.split].add(rows)
-        manifest = _manifest(source.description, writers)
+        manifest = _manifest(source.description, writers, source.splits)
+        if source.values is not None:
+            checksum = staged.write_table(VALUES, SHARD_FORMAT, source.values)
+            values = Shard(file=VALUES, rows=source.values.num_rows, checksum=checksum)
+            manifest = manifest.model_copy(update={"values": values})
         staged.write_json(MANIFEST, FORMAT, manifest.model_dump(mode="json"))
         if not out.has(MANIFEST):
             out.publish(staged, last=MANIFEST)
@@ -215,8 +224,9 @@ def _change(old: Dataset, new: Dataset) -> str | None:
     return None
 
 
-def _manifest(description: Description, writers: dict[str, _SplitWriter]) -> Manifest:
-    usual = ("train", "validation", "test")
+def _manifest(
+    description: Description, writers: dict[str, _SplitWriter], usual: Sequence[str]
+) -> Manifest:
     if missing := [split for split in usual if split not in writers]:
         raise UserError(
             f"The {' and '.join(missing)} split of {description.name} has no rows. "

@@ -28,6 +28,8 @@ class Rule:
     # The largest gaps between attributes that a model may have, and the class that they are of.
     limit: Mapping[str, float] = field(default_factory=dict, hash=False)
     positive: int | None = None
+    # The evaluation whose weights a trial keeps, counted from 0, if that is settled beforehand.
+    evaluation: int | None = None
 
     def rank(self, metrics: Mapping[str, Any]) -> tuple[float, float]:
         """The score and the tie-break. Over the limit, the score is the excess, below zero."""

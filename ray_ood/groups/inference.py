@@ -1,6 +1,7 @@
 """Infers a run's groups once, before its first trial, and keeps them in the run."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from ray_ood.groups.shortcuts import SPLITS
 from ray_ood.groups.simple_views import view_names
 from ray_ood.io.events import Event, emit, note
 from ray_ood.io.storage import Folder
-from ray_ood.models.embedding import Embed, Embedding
+from ray_ood.models.embedding import Embedding
 from ray_ood.models.hardware import own_threads
 from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.run import Run
@@ -63,9 +64,16 @@ def check_inference(experiment: Experiment, dataset: Dataset) -> None:
 
 
 def with_groups(
-    experiment: Experiment, dataset: Dataset, run: Run, embed: Embed
+    experiment: Experiment,
+    dataset: Dataset,
+    run: Run,
+    embed: Callable[[str], Dataset],
+    shown: bool = True,
 ) -> tuple[Experiment, Dataset]:
-    """The dataset with its inferred groups, and the experiment with the rule that is in force."""
+    """The dataset with its inferred groups, and the experiment with the rule that is in force.
+
+    `embed` gives the dataset's features from a backbone.
+    """
     found, summaries = {}, {}
     for kind in experiment.kinds_of_groups:
         folder = run.groups(kind)
@@ -79,7 +87,8 @@ def with_groups(
         summaries[kind] = summary = folder.read_json(SUMMARY, FORMAT)
         names, pooled = tuple(summary["names"]), summary["probe"].get("likely", False)
         found[kind] = FoundGroups(kind, folder, names, summary["digest"], pooled)
-        emit(GroupsInferred(kind, summary, folder / ROWS))
+        if shown:
+            emit(GroupsInferred(kind, summary, folder / ROWS))
     dataset, judge = replace(dataset, found=tuple(found.values())), experiment.judge
     fallback = experiment.inference.fallback
     if judge and fallback and not is_likely(summaries[judge]["probe"]):
@@ -98,13 +107,17 @@ def inference_on(dataset: Dataset, experiment: Experiment) -> Inference:
 
 
 def _find(
-    kind: str, experiment: Experiment, dataset: Dataset, folder: Folder, embed: Embed
+    kind: str,
+    experiment: Experiment,
+    dataset: Dataset,
+    folder: Folder,
+    embed: Callable[[str], Dataset],
 ) -> dict[str, Any]:
     """Write the rows, and return their summary."""
     from threadpoolctl import threadpool_limits
 
     if backbone := backbone_for_views(experiment, dataset):
-        dataset = Embedding(dataset, backbone).write(embed=embed)
+        dataset = embed(backbone)
     note(f"Inferring groups by {kind}.")
     # On one thread, so that the groups do not depend on the driver's machine.
     with own_threads(1), threadpool_limits(1):

@@ -49,6 +49,8 @@ class FittedColumns:
     accounts: dict[str, str]
     remarks: list[str]
     warnings: list[str]
+    # Each column of numbers or dates as it was read, even if it got no feature.
+    numbers: dict[str, np.ndarray]
     _encoder: Encoder
     _read: list[Values]
 
@@ -80,31 +82,29 @@ def fit_features(
     dates: str | None = None,
     entities: np.ndarray | None = None,
     all_columns: Sequence[str] = (),
+    numbers: Mapping[str, np.ndarray] | None = None,
 ) -> FittedColumns:
     """Fit a code to each column of numbers, dates, categories or text.
 
     In the columns of `lenient`, a word is a gap. `dates` is the order of day and month, and
-    `entities` has a code for each row.
+    `entities` has a code for each row. `numbers` are the numbers and dates, if they have been read.
     """
     owners = np.arange(len(train)) if entities is None else entities[train]
     fitter = _Fitter(cells, train, len(kinds), np.unique(owners, return_inverse=True)[1], coding)
-    plain = cells.plain_numbers([column for column in kinds if kinds[column] == "number"])
     # By name, so that the order of a file's columns does not matter.
     columns = sorted(kinds, key=lambda column: (header_key(column), column))
-    for column in columns:
-        if kinds[column] == "number":
-            fitter.read_number(column, plain.get(column), column in lenient)
-        elif kinds[column] == "date":
-            fitter.read_date(column, dates)
-    trained = {column: values[train] for column, values in fitter.read.items()}
-    numbers = fit_numbers(trained, 512 // max(1, len(kinds)), fitter.common_rows, lenient)
+    if numbers is None:
+        numbers = fitter.read_numbers({column: kinds[column] for column in columns}, lenient, dates)
+    fitter.read |= numbers
+    trained = {column: values[train] for column, values in numbers.items()}
+    codes = fit_numbers(trained, 512 // max(1, len(kinds)), fitter.common_rows, lenient)
     features: list[Feature] = []
     for column in columns:
         feature: Feature
         if kinds[column] == "number":
-            feature = numbers[column]
+            feature = codes[column]
         elif kinds[column] == "date":
-            feature = Date(column=column, days=numbers[column], cycles=_cycles(trained[column]))
+            feature = Date(column=column, days=codes[column], cycles=_cycles(trained[column]))
         else:
             feature = fitter.words(column) if kinds[column] == "text" else fitter.category(column)
         if feature.width:
@@ -124,7 +124,7 @@ def fit_features(
     # A column's account has counted its rare values already.
     remarks = [line for line in encoder.surprises.lines() if RARE_OR_UNSEEN not in line]
     return FittedColumns(
-        features, reading, fitter.accounts, remarks, fitter.warnings, encoder, read
+        features, reading, fitter.accounts, remarks, fitter.warnings, dict(numbers), encoder, read
     )
 
 
@@ -180,6 +180,17 @@ class _Fitter:
                 "lookalikes": lookalikes(inputs, all_columns),
             }
         )
+
+    def read_numbers(
+        self, kinds: Mapping[str, Kind], lenient: Collection[str], dates: str | None
+    ) -> dict[str, np.ndarray]:
+        plain = self.cells.plain_numbers([column for column in kinds if kinds[column] == "number"])
+        for column, kind in kinds.items():
+            if kind == "number":
+                self.read_number(column, plain.get(column), column in lenient)
+            elif kind == "date":
+                self.read_date(column, dates)
+        return dict(self.read)
 
     def read_number(self, column: str, values: np.ndarray | None, lenient: bool) -> None:
         unit, words = None, 0

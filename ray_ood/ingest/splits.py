@@ -174,7 +174,7 @@ class Splits:
         whole = [f"each {options.entity} whole"] if options.entity else []
         choices = [(entity[pool], whole)]
         if contents is not None:
-            together = _join(entity[pool], contents[pool])
+            together = join(entity[pool], contents[pool])
             # A few common texts can chain most entities together. The copies then leave instead.
             if not options.entity or np.bincount(together).max() <= len(pool) / 10:
                 choices.insert(0, (together, [*whole, "equal inputs together"]))
@@ -229,7 +229,7 @@ def split_of_value(column: str, value: str) -> str | None:
     return split_named(value) or NUMBERED.get(label_key(value))
 
 
-def _join(entity: np.ndarray, contents: np.ndarray) -> np.ndarray:
+def join(entity: np.ndarray, contents: np.ndarray) -> np.ndarray:
     """One code for all rows that are linked by sharing an entity or an input."""
     from scipy.sparse import coo_array, csgraph  # Few tables need it, and it is slow to import.
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -33,6 +33,7 @@ from ray_ood.ingest.options import (
 from ray_ood.ingest.periods import split_by_time
 from ray_ood.ingest.screening import Sample
 from ray_ood.ingest.targets import Targets, check_label, make_source, read_targets, usable_rows
+from ray_ood.ingest.values import values_of
 from ray_ood.io.storage import Folder
 from ray_ood.tables import Cells, Table, TableSource, label_key, open_table
 from ray_ood.tables.derived import check_variation, possible_columns, with_derived, without_phrases
@@ -65,6 +66,8 @@ class InputChooser:
     warnings: list[str] = field(default_factory=list)
     # The image files and folders that the rows name.
     image_places: list[str] = field(default_factory=list)
+    # The input columns before they are coded, if the model reads columns.
+    values: pa.Table | None = None
 
     def choose(self) -> Chosen:
         options = self.options
@@ -145,6 +148,7 @@ class InputChooser:
             return Inputs(kind="features", views={"features": (encoder.width,)}), self.earlier, rows
         self.remarks += fitted.remarks
         self.warnings += fitted.warnings
+        self.values = values_of(self.cells, used, fitted, self.targets.splits.codes, contents)
         rows = self.targets.rows(
             fitted.batch_rows, self._names, lambda part: {"features": fitted.encode(part)}
         )
@@ -275,6 +279,7 @@ def prepare_table(
     steps = _with_headers(steps, table, plain).model_copy(update={"dropped_phrases": cut})
     targets = chooser.targets
     made = make_source(_name(given[0][1]), inputs, steps, targets, options, rows)
+    made = replace(made, values=chooser.values)
     accounts = {column: roles[column] for column in table.columns}
     prepared = Prepared(made, accounts, remarks, chooser.warnings)
     files = [place for place, (_, item) in enumerate(given) if isinstance(item, str | os.PathLike)]

@@ -42,8 +42,12 @@ class ReportData:
 
     @cached_property
     def winners(self) -> dict[str, "Winner"]:
-        entries = self.results["methods"]
-        return {name: Winner(self, name, entry) for name, entry in entries.items() if entry["test"]}
+        """With folds, each is that of all domains, and its `test` is the dataset's own split."""
+        return {
+            name: Winner(self, name, entry | {"test": entry.get("test_without_folds", test)})
+            for name, entry in self.results["methods"].items()
+            if (test := entry["test"])
+        }
 
     @property
     def recommended(self) -> "Winner | None":

@@ -88,7 +88,8 @@ class Tracker:
         if self._fault:
             self._warn()
         elif not (self._thread and self._thread.is_alive()):
-            studies = [(r.study, list(r.trial_log.records)) for r in scheduler.runners.values()]
+            own = (runner for runner in scheduler.runners.values() if runner.fold is None)
+            studies = [(runner.study, list(runner.trial_log.records)) for runner in own]
             self._start(self._trials(scheduler.run, studies))
 
     def _finish(self, report_data: ReportData) -> None:

@@ -79,6 +79,8 @@ class About:
     prepared_with: list[str] = field(default_factory=list)
     packages: dict[str, str] = field(default_factory=dict)
     has_attributes: bool = True
+    # The names of the run's folds.
+    folds: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, experiment: Experiment, dataset: Dataset, source: Dataset) -> "About":

@@ -19,6 +19,7 @@ from ray_ood.config.files import (
     read_experiment,
     with_override,
 )
+from ray_ood.config.folds import FoldSettings
 from ray_ood.config.plugins import is_plugin
 from ray_ood.config.sections import (
     DecisionSettings,
@@ -54,6 +55,7 @@ _KEYS = (
     "methods",
     *SECTIONS,
     "search",
+    "folds",
     "inference",
     "decision",
     "resources",
@@ -155,6 +157,7 @@ class Experiment:
     tracking: TrackingSettings = field(default_factory=TrackingSettings)
     # The file's studies, whichever of them were chosen.
     in_file: list[Study] = field(default_factory=list, compare=False)
+    folds: FoldSettings | None = None
 
     @classmethod
     def load(
@@ -184,7 +187,7 @@ class Experiment:
         search = SearchSettings.parse(document.get("search") or {}, "search")
         if search.select is not None and search.select not in RULES:
             raise unknown("selection rule", search.select, RULES)
-        embed = document.get("embed")
+        embed, folds = document.get("embed"), document.get("folds")
         chosen = [methods] if isinstance(methods, str) else methods
         every, studies = _studies(document, chosen, copies)
         inference = InferenceSettings.parse(document.get("inference") or {}, "inference")
@@ -210,6 +213,7 @@ class Experiment:
             decision_overrides={k: v for k, v in parsed.items() if k.split(".")[0] == "decision"},
             tracking=TrackingSettings.parse(document.get("tracking") or {}, "tracking"),
             in_file=every,
+            folds=None if folds is None else FoldSettings.parse(folds, "folds"),
         )
 
     @property
@@ -240,6 +244,7 @@ class Experiment:
             "embed": self.embed and self.embed.model_dump(exclude_none=True),
         }
         optional = {
+            "folds": self.folds and self.folds.model_dump(exclude_none=True),
             "inference": self.inference.model_dump(exclude_defaults=True),
             "decision": self.decision.model_dump(exclude_defaults=True),
         }

@@ -9,6 +9,7 @@ from ray_ood.runs.records import (
     ASKED,
     FAILURE,
     HELD_OUT_LOGITS,
+    LEFT_OUT,
     LOGITS,
     MODEL,
     RECORDS,
@@ -39,7 +40,7 @@ def one_of(*names: str) -> str:
 
 # Patterns for `Folder.delete_matching`.
 IN_MODEL = one_of(*MODEL_FILES, *ROW_FILES)
-IN_JOB = rf"({one_of(ASKED, RECORDS, FAILURE, CHECKPOINT)}|{MODEL}(-\d+)?/{IN_MODEL})"
+IN_JOB = rf"({one_of(ASKED, RECORDS, FAILURE, CHECKPOINT, LEFT_OUT)}|{MODEL}(-\d+)?/{IN_MODEL})"
 IN_FINALS = rf"({FAILURE}|{FINAL_JOB}/{IN_JOB})"
 _JOBS = f"({SEARCH_JOB}|{ABLATION}/{ABLATION_JOB})"
 IN_STUDY = f"({one_of(TRACKING)}|{_JOBS}/{IN_JOB}|{FINALS}/{IN_FINALS})"

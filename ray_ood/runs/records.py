@@ -10,6 +10,8 @@ from ray_ood.training.trial import TrialResult
 FORMAT = ROWS_FORMAT = 1
 ASKED, RECORDS, FAILURE = "asked.json", "records.json", "failure.json"
 MODEL = "model"
+# The trainings that a job has finished, of those that each leave one domain out.
+LEFT_OUT = "left-out.json"
 # Beside a model that was fitted on validation rows: see `Method.held_out`.
 HELD_OUT_LOGITS = "held-out.safetensors"
 LOGITS, TRAIN_LOGITS = "logits.parquet", "train-logits.parquet"

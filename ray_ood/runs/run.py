@@ -75,6 +75,19 @@ class Run:
     def groups(self, kind: str) -> Folder:
         return self.folder / "groups" / kind
 
+    def fold(self, name: str) -> "Run":
+        return Run(self.folder / "folds" / slug(name))
+
+    @property
+    def fold_data(self) -> Folder:
+        """The folds' datasets. Each command cuts them anew, and deletes them when it ends."""
+        return self.folder / ".ray-ood-folds"
+
+    @property
+    def redrawn(self) -> Folder:
+        """The dataset of the saved models, if the prepared one does not train on every domain."""
+        return self.folder / "folds" / "all-domains.data"
+
     @property
     def scratch(self) -> Folder:
         """Stages that trials share. Nothing in it outlives a finished run."""
@@ -194,7 +207,8 @@ class Run:
         # Groups on which no trial has drawn may be inferred otherwise.
         free = {_inference(kind) for kind in KINDS if kind not in groups}
         before = {key: value for key, value in stored["identity"].items() if key not in free}
-        before, now = {"search.limit": None} | before, _search(experiment)
+        before = {"search.limit": None, "folds": None} | before
+        now = {"folds": None} | _search(experiment)
         return _difference(before, {key: now.get(key, value) for key, value in before.items()})
 
     def _refusal(self, change: str, fix: str) -> UserError:
@@ -294,6 +308,8 @@ def _search(experiment: Experiment) -> dict[str, Any]:
     search, inference = experiment.search, experiment.inference
     shared: dict[str, Any] = {"search.select": search.select, "search.seed": search.seed}
     shared["search.limit"] = search.limit or None
+    if experiment.folds:
+        shared["folds"] = experiment.folds.model_dump(exclude_none=True)
     if search.limit:  # The positive class decides which rates are compared.
         shared["decision.positive"] = experiment.decision.positive
     if experiment.judge:

@@ -23,6 +23,11 @@ class Phase(StrEnum):
     FAILED = "failed"
 
 
+def in_fold(study: str, fold: str | None) -> str:
+    """A study's name among those of all folds."""
+    return study if fold is None else f"{study} (fold {fold})"
+
+
 @dataclass(frozen=True)
 class StudyRow:
     name: str
@@ -33,6 +38,7 @@ class StudyRow:
     pruned: int
     failed: int
     best: float | None
+    fold: str | None = None
 
 
 @dataclass(frozen=True)

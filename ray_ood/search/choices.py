@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ray_ood.config.folds import FoldSettings
 from ray_ood.config.plugins import is_plugin
 from ray_ood.config.sections import HEADS, OWN_MODELS, TREES, ModelSettings
 from ray_ood.data.dataset import Dataset
@@ -210,6 +211,21 @@ def choose_methods(train: Labels, infers: bool) -> Choice:
     return Choice({"methods": methods}, f"{', '.join(methods)}, since {reason}")
 
 
+def folds_of(overrides: Mapping[str, Any]) -> FoldSettings | None:
+    given = {k.partition(".")[2]: v for k, v in overrides.items() if k.startswith("folds.")}
+    return FoldSettings.parse(given, "folds") if given else None
+
+
+def suited_to_folds(methods: Choice, folds: FoldSettings, dataset: Dataset) -> Choice:
+    """V-REx needs two environments in every training, whichever are left out of it."""
+    studies = methods.sections["methods"]
+    if (folds.count or len(dataset.manifest.environments)) > 2 + folds.leaves_one_out:
+        return methods
+    names = [name for name in studies if name != "vrex"]
+    reason = f"{', '.join(names)}, since a fold has too few environments to compare"
+    return Choice({"methods": {name: studies[name] for name in names}}, reason)
+
+
 def suited_to_trees(methods: Choice, overrides: Mapping[str, Any]) -> Choice:
     """The same studies, with the trees' ranges. ERM stays a plain model.
 
@@ -254,8 +270,8 @@ def with_logistic(methods: Choice, model: Choice, dataset: Dataset) -> Choice:
     return Choice({"methods": methods.sections["methods"] | {"logistic": study}}, reason)
 
 
-def choose_rule(validation: Labels, infers: bool) -> Choice:
-    """`infers` says whether any study is given inferred groups."""
+def choose_rule(validation: Labels, infers: bool, by_domain: bool = False) -> Choice:
+    """`infers` says whether any study infers groups, and `by_domain` whether folds are domains."""
     sections: dict[str, Any] = {}
     kinds = ("identity", "attribute", "environment")
     support = {needs: Support.of(validation, needs) for needs in kinds}
@@ -264,6 +280,8 @@ def choose_rule(validation: Labels, infers: bool) -> Choice:
         rule, reason = "worst_identity_group", "since the validation rows have identities"
     elif by_attribute:
         rule, reason = _worst_or_mean(validation.group_counts(), "group", "attributes")
+    elif by_domain and not _rare(validation):
+        rule, reason = "accuracy", "as in DomainBed"
     elif support["environment"].is_enough and _has_environments(validation):
         rule, reason = "worst_environment", "since the validation rows have environments"
     else:

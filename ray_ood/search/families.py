@@ -13,7 +13,7 @@ from ray_ood.io.events import note
 from ray_ood.methods import METHODS
 from ray_ood.models.hardware import own_threads
 from ray_ood.runs.experiment import Experiment
-from ray_ood.search.choices import Choice, on_a_table, on_trees
+from ray_ood.search.choices import Choice, folds_of, on_a_table, on_trees
 from ray_ood.search.preflight import preflight
 from ray_ood.training.boosting.family import OWN_KEYS, needs_network
 from ray_ood.training.boosting.growing import lightgbm_fault
@@ -62,6 +62,8 @@ def better_model(dataset: Dataset, network: Choice, overrides: Mapping[str, Any]
         return network
     if fault := lightgbm_fault():
         return Choice(network.sections, f"{network.reason}. Trees were not tried: {fault}")
+    if folds_of(overrides):  # A trial of each would let every fold's test labels have a say.
+        return Choice(trees, f"{TREES}, the default with folds. Set model.name to choose another")
     name, steps = network.sections["model"]["name"], overrides.get("training.steps")
     with own_threads(1):
         theirs, ours = (_auroc(sections, dataset, steps) for sections in (network.sections, trees))

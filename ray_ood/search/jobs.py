@@ -18,6 +18,7 @@ from ray_ood.runs.records import (
     FAILURE,
     FORMAT,
     HELD_OUT_LOGITS,
+    LEFT_OUT,
     MODEL,
     RECORDS,
     Record,
@@ -26,6 +27,7 @@ from ray_ood.runs.records import (
 )
 from ray_ood.runs.tensorboard import write_curves
 from ray_ood.search.findings import save_findings
+from ray_ood.search.leaving_out import score_left_out
 from ray_ood.training.checkpoint import FILE as CHECKPOINT
 from ray_ood.training.family import Fitted, family_of
 from ray_ood.training.forward import lost_a_peer
@@ -107,6 +109,8 @@ class TrainJob(Job):
     start: Folder | None = None
     # Whether it keeps every member's model instead, each in its `member_model`.
     keeps_all: bool = False
+    # Datasets that each leave one domain out. It then trains on these, and keeps no model.
+    inner: tuple[Dataset, ...] = ()
 
     @property
     def title(self) -> str:
@@ -138,25 +142,35 @@ class TrainJob(Job):
             stop_at=self.stop_at,
             shared_stages=self.shared_stages,
         )
+        if self.inner:
+            board = score_left_out(
+                self.trials, self.inner, self.rule, own, self.folder, self._check_permit
+            )
+        else:
+            board = self._fit(own)
+        if board is None or context.distributed.rank != 0:
+            return
+        self._write_curves(board)
+        seconds = (time.monotonic() - started) / len(self.trials)
+        results = zip(self.numbers, self.params, board.outcomes, strict=True)
+        write_records(self.folder, [Record(*result, seconds) for result in results])
+        self.folder.delete(LEFT_OUT if self.inner else CHECKPOINT)
+
+    def _fit(self, context: JobContext) -> Scoreboard | None:
+        """Train, and save the models. None if the time ran out."""
         if self.start and not self.start.has(WEIGHTS):
             raise UserError("the study that it starts from has no winner")
         family = family_of(self.trials[0].model)
-        fitted = family.fit(self.trials, self.dataset, self.rule, self.pruner, own, self.start)
+        fitted = family.fit(self.trials, self.dataset, self.rule, self.pruner, context, self.start)
         if (board := fitted.board).running:
-            return
+            return None
         self._check_permit()
         leader = board.leader
         for member in board.best_weights:
             if self.keeps_all or member == leader:
                 name = member_model(self.numbers[member]) if self.keeps_all else MODEL
                 self._save(fitted, member, self.folder / name, context)
-        if context.distributed.rank != 0:
-            return
-        self._write_curves(board)
-        seconds = (time.monotonic() - started) / len(self.trials)
-        results = zip(self.numbers, self.params, board.outcomes, strict=True)
-        write_records(self.folder, [Record(*result, seconds) for result in results])
-        self.folder.delete(CHECKPOINT)
+        return board
 
     def _before_checkpoint(self, board: Scoreboard) -> None:
         self._check_permit()

@@ -23,7 +23,9 @@ from ray_ood.search.choices import (
     choose_methods,
     choose_model,
     choose_rule,
+    folds_of,
     is_table,
+    suited_to_folds,
     suited_to_trees,
     with_logistic,
 )
@@ -90,18 +92,25 @@ class Plan:
 
     @classmethod
     def _with(cls, model: Choice, dataset: Dataset, overrides: Mapping[str, Any]) -> "Plan":
-        methods = choose_methods(dataset.labels("train"), can_infer_groups(dataset, model))
+        folds = folds_of(overrides)
+        by_domain = bool(folds and folds.by)
+        infers = can_infer_groups(dataset, model) and not by_domain
+        methods = choose_methods(dataset.labels("train"), infers)
+        if folds and by_domain:
+            methods = suited_to_folds(methods, folds, dataset)
         if model.sections["model"]["name"] == TREES:
             methods = suited_to_trees(methods, overrides)
         infers = any("groups" in study for study in methods.sections["methods"].values())
         if infers:
             methods = with_logistic(methods, model, dataset)
-        rule = _as_asked(choose_rule(dataset.labels("validation"), infers), overrides)
+        rule = _as_asked(choose_rule(dataset.labels("validation"), infers, by_domain), overrides)
         choices = {"Model": model, "Methods": methods, "Selection metric": rule}
         document: dict[str, Any] = {"format": FORMAT, "data": dataset.folder.uri}
         for choice in choices.values():
             for key, section in choice.sections.items():
                 document[key] = document.get(key, {}) | section
+        if folds:
+            document["folds"] = folds.model_dump(exclude_defaults=True)
         reasons = [f"{subject}: {choice.reason}." for subject, choice in choices.items()]
         return cls(document, document, reasons, dataset, overrides)
 

@@ -15,6 +15,7 @@ from ray_ood.data.labels import FORMAT as GROUPS_FORMAT
 from ray_ood.data.labels import SUMMARY
 from ray_ood.data.pins import without_paths
 from ray_ood.evaluation.anonymity import without_row_names
+from ray_ood.evaluation.folds import mean_over_folds
 from ray_ood.evaluation.recommendation import recommendation
 from ray_ood.evaluation.selection import RULES
 from ray_ood.evaluation.shift import fall_on_test
@@ -22,6 +23,7 @@ from ray_ood.io.checksums import DamagedFile
 from ray_ood.runs import RESULTS, RESULTS_FORMAT, STUDY_DB, TRIALS
 from ray_ood.runs.about import About
 from ray_ood.runs.abridging import abridged
+from ray_ood.runs.folds import fold_runs
 from ray_ood.runs.records import Record, best_record
 from ray_ood.runs.run import Run
 from ray_ood.runs.trial_log import stored_records
@@ -32,6 +34,18 @@ from ray_ood.training.study import KINDS, Study
 from ray_ood.training.trial import TrialResult
 
 FORMAT = 1
+# What a study in `results.json` repeats of its entry in each fold's own.
+_OF_A_FOLD = (
+    "validation",
+    "test",
+    "seeds",
+    "saved",
+    "config",
+    "trial",
+    "step",
+    "trials",
+    "selection",
+)
 Studies = dict[str, tuple[Study, list[Record]]]
 
 
@@ -60,17 +74,44 @@ def gather_results(run: Run, studies: Studies) -> dict[str, Any]:
         kind: without_row_names(folder.read_json(SUMMARY, GROUPS_FORMAT))
         for kind, folder in found.items()
     }
-    judge = run.stored().get("identity", {}).get("inference.select_by")
-    chosen = recommendation(entries, groups.get(judge), _earlier_results(run))
+    identity = run.stored().get("identity", {})
+    folds = _add_folds(entries, run, identity["folds"]) if about.folds else None
+    scored = {name: entry for name, entry in entries.items() if entry["test"]}
+    judge = groups.get(identity.get("inference.select_by"))
+    chosen = recommendation(scored, judge, _earlier_results(run))
     results = {
         "data": about.data,
         "recommended": chosen["study"],
         "recommendation": chosen,
         "methods": entries,
+        **({"folds": folds} if folds else {}),
         **({"inferred": groups} if groups else {}),
         "versions": about.versions,
     }
     return without_paths(results)[0]
+
+
+def _add_folds(
+    entries: dict[str, dict[str, Any]], run: Run, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Give each study its folds, and their mean as its `test`. Return the run's own `folds`."""
+    select, runs = settings["select"] if "by" in settings else None, fold_runs(run)
+    for entry in entries.values():
+        entry |= {"folds": {}, "fold_selection": select, "test_without_folds": entry["test"]}
+    for name, fold in runs.items():
+        found = gather_results(fold, read_studies(fold))["methods"] if fold.stored() else {}
+        for study, entry in entries.items():
+            own, where = found.get(study, {}), fold.winner(study).uri[len(run.folder.uri) + 1 :]
+            entry["folds"][name] = {key: own.get(key) for key in _OF_A_FOLD} | {
+                "fold_selection": select,
+                "folder": where if "folder" in own else None,
+            }
+    for entry in entries.values():
+        tests = [fold["test"] for fold in entry["folds"].values()]
+        each = [{s["seed"]: s["test"] for s in f["seeds"] or ()} for f in entry["folds"].values()]
+        seeds = [[own[seed] for own in each] for seed in each[0] if all(seed in o for o in each)]
+        entry["test"] = mean_over_folds(tests, seeds) if entry["test"] and all(tests) else None
+    return {"by": settings.get("by"), "select": select, "names": list(runs)}
 
 
 def _earlier_results(run: Run) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ray_ood.data.dataset import Dataset
@@ -12,7 +13,7 @@ from ray_ood.io.storage import Folder
 from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.lease import Lease
 from ray_ood.runs.run import Run
-from ray_ood.runs.status import Phase, Status, StudyRow
+from ray_ood.runs.status import Phase, Status, StudyRow, in_fold
 from ray_ood.search.jobs import Fault, Job, TrainJob
 from ray_ood.search.results import write_trials
 from ray_ood.search.study_runner import StudyRunner
@@ -37,18 +38,32 @@ class TrialFailed(Event):
     cause: str
 
 
+@dataclass(frozen=True)
+class Part:
+    """The studies of the run itself, or of one of its folds, with their data."""
+
+    experiment: Experiment
+    dataset: Dataset
+    run: Run
+    fold: str | None = None
+    # See `StudyRunner`.
+    inner: tuple[Dataset, ...] = ()
+
+
 class Scheduler:
     """An executor takes jobs from `next_job`, and calls `report` and `finish` for each."""
 
-    def __init__(
-        self, experiment: Experiment, dataset: Dataset, run: Run, lease: Lease, concurrency: int
-    ) -> None:
-        self.run, self.lease, self.rule = run, lease, experiment.search.select or ""
-        self.experiment, self.dataset = experiment, dataset
-        self.runners = {
-            study.name: StudyRunner(study, experiment, dataset, run, slots=1)
-            for study in experiment.studies
-        }
+    def __init__(self, parts: Sequence[Part], lease: Lease, concurrency: int) -> None:
+        """The first of `parts` is the run itself."""
+        self.parts, self.lease, whole = parts, lease, parts[0]
+        self.experiment, self.dataset, self.run = whole.experiment, whole.dataset, whole.run
+        self.rule = self.experiment.search.select or ""
+        runners = (
+            StudyRunner(study, part.experiment, part.dataset, part.run, 1, part.fold, part.inner)
+            for part in parts
+            for study in part.experiment.studies
+        )
+        self.runners = {runner.title: runner for runner in runners}
         self._widest = 0
         self.resize(concurrency)
         for runner in self.runners.values():
@@ -94,7 +109,7 @@ class Scheduler:
             return None
         self.lease.check()
         for runner in sorted(self.runners.values(), key=lambda r: r.jobs_ended + r.running):
-            if first := self.runners.get(runner.start or ""):
+            if first := self.runners.get(in_fold(runner.start or "", runner.fold)):
                 first.advance()
                 if first.phase is not Phase.DONE:
                     continue
@@ -181,17 +196,18 @@ class Scheduler:
         best, statuses = runner.trial_log.best, runner.trial_log.statuses
         scores = [best.outcome.at_best("score")] if best else []
         if runner.phase is Phase.SEARCHING:
-            own = [p for job, p in self.running.items() if job.study == runner.study.name]
+            own = [p for job, p in self.running.items() if job.study == runner.title]
             scores += [progress.best for progress in own if progress and progress.best is not None]
         has_failed = runner.phase is Phase.DONE and (runner.failure or not best)
         return StudyRow(
-            name=runner.study.name,
+            name=runner.title,
             phase=(Phase.FAILED if has_failed else runner.phase).value,
             ended=statuses.total(),
             trials=max(runner.budget, statuses.total()),
             pruned=statuses["pruned"],
             failed=statuses["failed"],
             best=max(scores, default=None),
+            fold=runner.fold,
         )
 
     def _time_left(self) -> float | None:

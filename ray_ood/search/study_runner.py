@@ -1,5 +1,6 @@
 """Runs one study: waves of trials, its finalists, its winner on fresh seeds, and the scoring."""
 
+import bisect
 import math
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from ray_ood.runs import WINNER
 from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.records import FAILURE, RECORDS, Record, read_records
 from ray_ood.runs.run import Run
-from ray_ood.runs.status import Phase
+from ray_ood.runs.status import Phase, in_fold
 from ray_ood.runs.trial_log import Entry, TrialLog
 from ray_ood.search.ablation import ablation_jobs
 from ray_ood.search.decision import rule_of
@@ -50,8 +51,17 @@ class StudyRunner:
     """
 
     def __init__(
-        self, study: Study, experiment: Experiment, dataset: Dataset, run: Run, slots: int
+        self,
+        study: Study,
+        experiment: Experiment,
+        dataset: Dataset,
+        run: Run,
+        slots: int,
+        fold: str | None = None,
+        inner: tuple[Dataset, ...] = (),
     ) -> None:
+        """With `inner`, trials are scored on those datasets, which each leave one domain out."""
+        self.fold, self.title, self.inner = fold, in_fold(study.name, fold), inner
         self.study, self.experiment, self.dataset, self.run = study, experiment, dataset, run
         self.search, self.slots = experiment.search, slots
         self.deadline = self.search.hours and time.time() + self.search.hours * 3600
@@ -68,6 +78,7 @@ class StudyRunner:
         self._exempt: Folder | None = None
         # Each is None until its phase begins.
         self._finalists: Finalists | None = None
+        self._evaluation: int | None = None
         self._final_seeds: FinalSeeds | None = None
         self.waiting: deque[Job] = deque(map(self._job, self.trial_log.unfinished))
 
@@ -169,7 +180,8 @@ class StudyRunner:
         elif self.phase is Phase.FRESH_SEEDS:
             self.phase = Phase.SCORING
             inherited = inherited_needs(self.run, self.study.name)
-            self.waiting.append(final_seeds.score_job(self.dataset, inherited))
+            job = final_seeds.score_job(self.dataset, inherited)
+            self.waiting.append(replace(job, study=self.title))
         else:
             if not self.failure:
                 final_seeds.clear()
@@ -184,7 +196,7 @@ class StudyRunner:
             return True
         asked = len(self.trial_log.entries)
         note(
-            f"{self.study.name} stops after {asked:,} of {self.budget:,} trials, because "
+            f"{self.title} stops after {asked:,} of {self.budget:,} trials, because "
             f"{found.tied:,} of them tie at {100 * found.score:.1f}% on validation. "
             "To run them all, set search.stop_on_ties=false."
         )
@@ -217,8 +229,12 @@ class StudyRunner:
 
     def _end_finalists(self, finalists: Finalists) -> None:
         """Train the winner on fresh seeds, unless it has been scored already."""
+        chosen = finalists.choose()
+        if self.inner:
+            steps = chosen.record.outcome.evaluations["step"]
+            self._evaluation = bisect.bisect_left(steps, chosen.facts["step"])
         self._final_seeds = final_seeds = FinalSeeds(
-            self.study, self.experiment, self.trial_log, self.run, finalists.choose()
+            self.study, self.experiment, self.trial_log, self.run, chosen
         )
         self.phase = Phase.SCORING if final_seeds.scored else Phase.FRESH_SEEDS
         if not final_seeds.scored:
@@ -237,21 +253,22 @@ class StudyRunner:
             for rung in range(RUNGS)
         ]
         params = [[points[place] for place in pack] for pack in packs]
-        wave = self.trial_log.ask(params, history if self.search.prune else None)
+        wave = self.trial_log.ask(params, history if self.search.prune and not self.inner else None)
         return [self._job(entry) for entry in wave]
 
     def _job(self, entry: Entry) -> TrainJob:
         return TrainJob(
-            self.study.name,
+            self.title,
             entry.folder,
             self.dataset.only("train", "validation"),
             entry.numbers,
             entry.params,
             trials=[self.study.trial(point) for point in entry.params],
-            rule=rule_of(self.experiment, self.dataset),
+            rule=replace(rule_of(self.experiment, self.dataset), evaluation=self._evaluation),
             pruner=None if entry.rungs is None else Pruner(entry.rungs),
             shared_stages=self.run.scratch / "stages",
             curves=self.run.curves(self.study.name) if self.phase is Phase.SEARCHING else None,
             checkpoint_seconds=self.experiment.resources.checkpoint_seconds,
             start=self.run.start(self.study.name) if self.start else None,
+            inner=self.inner if self._final_seeds is None else (),
         )

@@ -84,9 +84,14 @@ class Scoreboard:
                 # A trial that an earlier release began goes on with the metrics that it has.
                 for name in list(outcome.evaluations or row):
                     outcome.evaluations.setdefault(name, []).append(row[name])
-                if keeps_latest or outcome.rank is None or outcome.rank_at(-1) > outcome.rank:
+                if keeps_latest or self._is_best(outcome):
                     outcome.best = len(outcome.evaluations["step"]) - 1
                     self.best_weights[index] = weights(member)
+
+    def _is_best(self, outcome: TrialResult) -> bool:
+        if self.rule.evaluation is not None:
+            return len(outcome.evaluations["step"]) <= self.rule.evaluation + 1
+        return outcome.rank is None or outcome.rank_at(-1) > outcome.rank
 
     def prune(self, pruner: Pruner) -> None:
         """Take the running trials over their next rung."""
