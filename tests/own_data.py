@@ -36,9 +36,26 @@ def make_loans(rows=120, seed=0):
     )
 
 
+def make_sites(rows=150):
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=rows)
+    return pd.DataFrame(
+        {
+            "site": generator.choice(["east", "north", "west"], rows),
+            "x": x,
+            "kind": generator.choice(["a", "b", "c"], rows),
+            "y": np.where(x + generator.normal(size=rows) > 0, "yes", "no"),
+        }
+    )
+
+
 def prepare(source, out, **options):
     options = {"label": "repaid", "attribute": "region"} | options
     return Dataset.open(Folder.at(ray_ood.prepare("table", source=source, out=out, **options)))
+
+
+def prepare_sites(source, out, **options):
+    return prepare(source, out, label="y", attribute=None, **options)
 
 
 def _csv(frame, **options):

@@ -5,6 +5,7 @@ import math
 import os
 import time
 from dataclasses import asdict, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from ray_ood.models.hardware import local_cpus, own_threads, pick_device, usable
 from ray_ood.reporting.terminal.tables import duration, new_table, say, show
 from ray_ood.runs import WINNER, WINNER_FORMAT
 from ray_ood.runs.experiment import Experiment
+from ray_ood.runs.run import Run
 from ray_ood.runs.trial_log import stored_records
 from ray_ood.search.estimate import Cost, study_cost, with_stand_in
 from ray_ood.search.node_hours import most_node_hours, most_seconds
@@ -27,6 +29,7 @@ from ray_ood.search.preflight import check_studies
 from ray_ood.search.resources import Layout, Nodes, layout_of
 from ray_ood.search.steps import Prepared
 from ray_ood.training.forward import DistContext
+from ray_ood.training.study import Study
 from ray_ood.training.timing import TIMED_REPEATS, fitted_rows_ratio
 
 
@@ -43,27 +46,28 @@ def estimate_search(prepared: Prepared) -> dict[str, Any]:
     kinds = [kind for kind in experiment.kinds_of_groups if not run.groups(kind).has(SUMMARY)]
     # Groups are inferred from a backbone's features, also where the trials read the raw inputs.
     backbone = backbone_for_views(experiment, dataset) if kinds else None
+    # The run and its folds, each with the number of domains that a trial leaves out in turn.
+    searches = {run: 0}
+    if folds := prepared.folds:
+        searches = {run: len(folds.whole.inner)}
+        searches |= {run.fold(name): len(cut.inner) for name, cut in folds.cuts.items()}
 
     def inference(timed: Dataset) -> dict[str, float]:
-        return {kind: _inference_seconds(kind, experiment, timed, dataset) for kind in kinds}
+        return {k: len(searches) * _inference_seconds(k, experiment, timed, dataset) for k in kinds}
 
     def costs(timed: Dataset) -> tuple[dict[str, Cost], dict[str, float]]:
         check_studies(replace(experiment, embed=None), timed)
-        found = {
-            study.name: study_cost(
-                study, experiment, timed, dataset, distributed, *done(study.name)
-            )
-            for study in experiment.studies
-        }
+        found = {study.name: summed(study, timed) for study in experiment.studies}
         return found, {} if backbone else inference(timed)
 
-    def done(name: str) -> tuple[int, int | None]:
-        if name not in kept:
-            return 0, None
-        folder, seeds = run.winner(name), None
-        if folder.has(WINNER):
-            seeds = folder.read_json(WINNER, WINNER_FORMAT)["seeds_asked"]
-        return len(stored_records(run.jobs(name))), seeds
+    def summed(study: Study, timed: Dataset) -> Cost:
+        """A fold is taken to cost what the search on all rows does."""
+        of = cache(partial(study_cost, study, experiment, timed, dataset, distributed))
+        first, *others = (
+            of(*(_done(own, study.name) if study.name in kept else (0, None))).leaving_out(inner)
+            for own, inner in searches.items()
+        )
+        return sum(others, first)
 
     with own_threads(min(layout.cpus, local_cpus())) as threads:
         before, (found, groups) = (
@@ -89,6 +93,8 @@ def estimate_search(prepared: Prepared) -> dict[str, Any]:
             table.add_row(f"{name}, {work}", f"{cost.seeds:,}", steps, duration(cost.seed_seconds))
     device = "GPU" if distributed.device.type != "cpu" else f"CPU, using {threads} thread(s)"
     show(f"Estimated from a few steps on this machine's {device}", table)
+    if folds:
+        say(f"Each row counts {len(folds.cuts)} folds, and the search on all rows.")
     say(f"\nAbout {duration(seconds)} in total, with {processes} process(es) working at a time.")
     searching = most_seconds(experiment, found, layout.concurrency)
     hours = most_node_hours(layout, nodes, searching, before, sum(groups.values()))
@@ -108,6 +114,14 @@ def estimate_search(prepared: Prepared) -> dict[str, Any]:
         "inference_seconds": sum(groups.values()),
         "studies": studies,
     }
+
+
+def _done(run: Run, study: str) -> tuple[int, int | None]:
+    """The trials that have ended, and the seeds of a stored winner."""
+    folder, seeds = run.winner(study), None
+    if folder.has(WINNER):
+        seeds = folder.read_json(WINNER, WINNER_FORMAT)["seeds_asked"]
+    return len(stored_records(run.jobs(study))), seeds
 
 
 def _cluster(prepared: Prepared) -> tuple[list[Nodes], Layout]:

@@ -41,13 +41,18 @@ class ReportData:
     finished: bool
 
     @cached_property
-    def winners(self) -> dict[str, "Winner"]:
-        """With folds, each is that of all domains, and its `test` is the dataset's own split."""
-        return {
-            name: Winner(self, name, entry | {"test": entry.get("test_without_folds", test)})
+    def without_folds(self) -> dict[str, Any]:
+        """`results`, in which each `test` is of the dataset's own test split, as the rows are."""
+        entries = {
+            name: entry | {"test": entry["test"] and entry.get("test_without_folds", entry["test"])}
             for name, entry in self.results["methods"].items()
-            if (test := entry["test"])
         }
+        return self.results | {"methods": entries}
+
+    @cached_property
+    def winners(self) -> dict[str, "Winner"]:
+        entries = self.without_folds["methods"]
+        return {name: Winner(self, name, entry) for name, entry in entries.items() if entry["test"]}
 
     @property
     def recommended(self) -> "Winner | None":
@@ -60,7 +65,7 @@ class ReportData:
     @cached_property
     def warnings(self) -> list[str]:
         """What must be read before any score."""
-        return shift_warnings(self.results) + self._data_warnings()
+        return shift_warnings(self.without_folds) + self._data_warnings()
 
     def _data_warnings(self) -> list[str]:
         """For a run that stored none, its rows tell."""

@@ -4,7 +4,7 @@ import itertools
 import math
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -45,6 +45,19 @@ class Cost:
     # If nothing is pruned or packed: the trainings that are left, and the seconds of the longest.
     most_trainings: int
     longest_seconds: float
+
+    def leaving_out(self, domains: int) -> "Cost":
+        """Each trial trains once without each of `domains`, and the winner once more."""
+        if not domains or not self.trials:
+            return self
+        searching, more = self.seconds - self.seed_seconds, self.most_trainings * (domains - 1) + 1
+        seconds = self.seconds + searching * (domains - 1 + 1 / self.trials)
+        return replace(self, seconds=seconds, most_trainings=self.most_trainings + more)
+
+    def __add__(self, other: "Cost") -> "Cost":
+        """Of one study in two folds."""
+        summed = ("trials", "seconds", "seeds", "seed_seconds", "most_trainings")
+        return replace(self, **{n: getattr(self, n) + getattr(other, n) for n in summed})
 
 
 def study_cost(

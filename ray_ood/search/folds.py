@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
+from ray_ood.config.plugins import explained
 from ray_ood.data.dataset import Dataset
 from ray_ood.errors import StorageError, UserError
 from ray_ood.evaluation.selection import RULES
@@ -35,6 +36,9 @@ class Folds:
             _check_leaving_out(experiment)
         cutter = Cutter(Pool(dataset), settings, experiment.search.seed)
         folds = cls(cutter.pool, cutter.whole(), cutter.folds())
+        for name, cut in folds.cuts.items():
+            with within(f"In the fold {name}"):
+                _check_methods(experiment, folds.pool, cut)
         if folds.whole.splits:
             note(
                 f"The training rows of {dataset.manifest.name} lack an environment, so the saved "
@@ -118,6 +122,16 @@ def _check(experiment: Experiment, dataset: Dataset) -> None:
     check_decision(experiment.decision, select, dataset)
     check_limit(rule_of(experiment, dataset), dataset)
     check_studies(replace(experiment, embed=None), dataset)
+
+
+@explained()
+def _check_methods(experiment: Experiment, pool: Pool, cut: Cut) -> None:
+    """Before anything is embedded: a method may need more environments than a fold leaves it."""
+    trials = [t for study in experiment.studies for t in study.extremes() if not t.groups]
+    for splits in filter(None, [cut.splits, *cut.inner.values()]):
+        labels = pool.labels.take(splits["train"])
+        for trial in trials:
+            trial.method.check(trial.config, labels.keeping(trial.needs("train")))
 
 
 def _check_leaving_out(experiment: Experiment) -> None:

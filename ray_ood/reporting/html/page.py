@@ -176,9 +176,11 @@ def _answer(answer: Answer) -> dict[str, Any]:
     return {
         "answer": answer,
         "advice": advice(report_data.results),
-        "unseen_gain": unseen_gain(report_data.results),
+        "unseen_gain": unseen_gain(report_data.without_folds),
         "cautions": cautions(best.name, best.entry) if best else [],
-        "fairness": fairness_remarks(best.name, report_data.results["methods"]) if best else [],
+        "fairness": fairness_remarks(best.name, report_data.without_folds["methods"])
+        if best
+        else [],
         "unscored": leaderboard(unscored),
     }
 
@@ -196,7 +198,7 @@ def _details(report_data: ReportData) -> dict[str, Any]:
         "best": best,
         "leaders": leaders[:_LEADERS] + outside[:3],
         "ended": len(leaders),
-        "remarks": remarks(report_data.results),
+        "remarks": remarks(report_data.without_folds),
         "overview": list(filter(None, [searches.worst_against_average(report_data), *budgets])),
         "curves": searches.learning_curves(report_data),
         "settings": {n: study_settings(report_data, n, shorten) for n in report_data.effects},

@@ -84,11 +84,13 @@ def _opening(started: SearchStarted) -> str:
     scheduler, layout = started.scheduler, started.layout
     runners, seeds = scheduler.runners.values(), scheduler.experiment.search.seeds
     trials, kept = sum(runner.budget for runner in runners), scheduler.trials_ended
+    studies, folds = len(scheduler.experiment.studies), len(scheduler.parts) - 1
     each = f"{layout.cpus:g} CPU" + (f" and {layout.gpus:g} GPU" if layout.gpus else "")
     place = f"a TorchTrainer with {_count(layout.workers, 'worker')} of " if layout.workers else ""
     return (
-        f"Running {_count(trials, 'trial')} in {_count(len(runners), 'study', 'studies')} on "
+        f"Running {_count(trials, 'trial')} in {_count(studies, 'study', 'studies')} on "
         + scheduler.dataset.manifest.name
+        + (f" and on each of its {folds} folds" if folds else "")
         + (f" ({kept:,} done already)" if kept else "")
         + (
             f", then training each study's best settings on {_count(seeds, 'fresh seed')}"

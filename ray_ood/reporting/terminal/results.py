@@ -45,7 +45,7 @@ _HEADLINES = {
 
 def print_results(report_data: ReportData, dataset: Dataset, verbose: bool) -> None:
     """Print the model to take, one table and the warnings; with `verbose`, every table first."""
-    results, best = report_data.results, report_data.recommended
+    results, best = report_data.without_folds, report_data.recommended
     if warnings := report_data.warnings:
         say("".join(f"\nWarning: {text}" for text in warnings))
     if verbose and best:
