@@ -78,5 +78,7 @@ def mean_result(results: Sequence[TrialResult]) -> TrialResult:
     curves = {n: np.mean([r.evaluations[n][:count] for r in results], 0).tolist() for n in names}
     curves["step"] = list(map(round, curves["step"]))
     mean = replace(results[0], evaluations=curves, steps=max(r.steps for r in results))
-    mean.best = max(range(count), key=mean.rank_at)
+    # A method that averages its weights keeps its last evaluation, whatever that scores.
+    keeps_last = all(result.best == count - 1 for result in results)
+    mean.best = count - 1 if keeps_last else max(range(count), key=mean.rank_at)
     return mean

@@ -138,11 +138,11 @@ def test_leaving_out_scores_each_trial_on_every_other_site_and_continues(
     with pytest.raises(KeyboardInterrupt):
         tune(data, tmp_path / "run", LEAVING_OUT)
     assert ray_ood.status(tmp_path / "run", quiet=True)["state"] == "stopped"
-    assert tune(data, tmp_path / "run", LEAVING_OUT) == (whole := left_out[1])
+    assert tune(data, tmp_path / "run", LEAVING_OUT) == left_out[1]
     # Two trials on all sites and on each fold, four winners, and the interrupted training.
     assert len(trained) == 2 * (3 + 3 * 2) + 4 + 1
     assert ([1], [2], None) in trained and ([2], [1], None) in trained
-    east = whole["methods"]["erm"]["folds"]["east"]
+    east = left_out[1]["methods"]["erm"]["folds"]["east"]
     assert ([1, 2], [1, 2], east["step"] // 2 - 1) in trained
     assert east["fold_selection"] == "leave_one_domain_out"
 
