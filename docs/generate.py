@@ -46,6 +46,9 @@ MEANINGS = {
     "model.image_size": "Resize a backbone's images to this side. If unset, to the backbone's own.",
     "model.max_tokens": "Cut texts at this many tokens, and count the texts that were cut. If "
     "unset, the [whole text](backbones.md#long-texts) is read.",
+    "model.train_layers": "Train only a backbone's [last layers](fine-tuning.md), this many. If "
+    "unset, all of it.",
+    "model.lora": "Freeze a backbone, and train [LoRA adapters](fine-tuning.md) of this rank.",
     "model.leaves": "The most leaves in one of the [trees](trees.md#settings).",
     "model.leaf_rows": "The fewest training rows in a leaf of the `trees`.",
     "model.column_share": "The share of the columns that each of the `trees` may split on.",
@@ -53,7 +56,7 @@ MEANINGS = {
     "where the selection rule is highest on validation.",
     "optimizer.name": "`sgd`, `adam` or `adamw`.",
     "optimizer.lr": "The learning rate. For a fine-tuned backbone the default is 1e-5, searched "
-    "from 1e-6 to 1e-4.",
+    "from 1e-6 to 1e-4. It is [higher](fine-tuning.md#the-learning-rate) where only a part trains.",
     "optimizer.weight_decay": "It applies to all parameters.",
     "optimizer.momentum": "SGD's momentum, or Adam's β₁.",
     "optimizer.schedule": "`constant`, or `linear` or `cosine`, which decay the rate to 0.",

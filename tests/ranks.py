@@ -17,13 +17,21 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from ray_ood.evaluation.selection import RULES
 from ray_ood.models.saving import pack_tensors
+from ray_ood.training import partial_tuning
 from ray_ood.training.contract.subject import trace
 from ray_ood.training.forward import DistContext
 from ray_ood.training.loop import JobContext, Loop
 
 
+def trace_of(trials, dataset, context=None):
+    loop = Loop(trials, dataset, RULES["accuracy"], context=context)
+    if loop.trial.model.is_partly_tuned:
+        partial_tuning.prepare(loop, has_weights=False)
+    return trace(loop)
+
+
 def write_trace(out, name, trials, dataset, context):
-    traced = trace(Loop(trials, dataset, RULES["accuracy"], context=context))
+    traced = trace_of(trials, dataset, context)
     out.write(
         f"{name}-{context.distributed.rank}-{context.distributed.world}", pack_tensors(traced)
     )
@@ -66,6 +74,7 @@ def _rank(functions, rank, world, folder):
 if __name__ == "__main__":
     import gc
 
+    import peft  # noqa: F401
     import sklearn.cluster
     import sklearn.linear_model
     import sklearn.mixture  # noqa: F401

@@ -119,7 +119,7 @@ def make_mnist(folder, train_rows=30):
     return folder
 
 
-def make_bert(folder, dropout=0.0):
+def make_bert(folder, dropout=0.0, layers=1):
     """A real, tiny BERT with its tokenizer, saved as transformers saves one."""
     import transformers
 
@@ -127,7 +127,7 @@ def make_bert(folder, dropout=0.0):
     config = transformers.BertConfig(
         vocab_size=len(words),
         hidden_size=16,
-        num_hidden_layers=1,
+        num_hidden_layers=layers,
         num_attention_heads=2,
         intermediate_size=16,
         hidden_dropout_prob=dropout,

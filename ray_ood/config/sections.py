@@ -27,15 +27,30 @@ class ModelSettings(Settings):
     pretrained: bool = True
     image_size: int | None = setting(None, ge=16)
     max_tokens: int | None = setting(None, ge=4)
+    train_layers: PositiveInt | None = None
+    lora: PositiveInt | None = None
     # Only trees read these. Their family fills in the defaults.
     leaves: int | None = setting(None, ge=2, le=4096)
     leaf_rows: PositiveInt | None = None
     column_share: Share | None = None
     tune_threshold: bool | None = None
 
+    @model_validator(mode="after")
+    def _pretrained_where_frozen(self) -> Self:
+        if self.is_partly_tuned and not self.pretrained:
+            raise ValueError(
+                "train_layers and lora would freeze random weights; leave them out, or set "
+                "pretrained to true"
+            )
+        return self
+
     @property
     def is_backbone(self) -> bool:
         return self.name not in OWN_MODELS and not is_plugin(self.name)
+
+    @property
+    def is_partly_tuned(self) -> bool:
+        return self.is_backbone and bool(self.train_layers or self.lora)
 
 
 class OptimizerSettings(Settings):

@@ -14,7 +14,7 @@ from ray_ood.methods.step import Share, Step, cell_means, cross_entropy
 
 @contextlib.contextmanager
 def first_convolution(encoder: nn.Module) -> Iterator[list[Tensor]]:
-    """Gives a list that takes the output of the first convolution to run, if one does."""
+    """Gives a list that takes the output of the first trained convolution to run, if any."""
     outputs: list[Tensor] = []
 
     def keep(layer: nn.Module, inputs: object, output: Tensor) -> None:
@@ -24,7 +24,7 @@ def first_convolution(encoder: nn.Module) -> Iterator[list[Tensor]]:
 
     with contextlib.ExitStack() as hooks:
         for layer in encoder.modules():
-            if isinstance(layer, nn.Conv2d):
+            if isinstance(layer, nn.Conv2d) and layer.weight.requires_grad:
                 hooks.enter_context(layer.register_forward_hook(keep))
         yield outputs
 

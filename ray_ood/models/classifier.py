@@ -15,8 +15,9 @@ from ray_ood.data.dataset import Dataset
 from ray_ood.data.manifest import Inputs
 from ray_ood.data.pins import Pin
 from ray_ood.errors import UserError, summary, unknown
-from ray_ood.models.backbones import load_backbone
+from ray_ood.models.backbones import load_backbone, pin_backbone
 from ray_ood.models.backbones.base import Backbone, BatchInputs
+from ray_ood.models.backbones.partial import PartialTuning
 from ray_ood.models.plugged import Plugged
 
 _FEWEST_ROWS = 4
@@ -125,10 +126,39 @@ class Pretrained(nn.Module):
     def __init__(self, backbone: Backbone, view: str, width: int) -> None:
         super().__init__()
         self.backbone, self.view, self.width = backbone, view, width
+        self.partial: PartialTuning | None = None
+        self.register_state_dict_post_hook(_drop_frozen)
+        self.register_load_state_dict_pre_hook(_add_frozen)
+
+    def tune_in_part(self, settings: ModelSettings, pin: Pin) -> PartialTuning:
+        """From now on its state dict, and so every checkpoint, holds only what is trained."""
+        self.partial = PartialTuning(self.backbone, self.view, settings, pin)
+        return self.partial
+
+    def merge(self) -> None:
+        """Make it a plain backbone again, whose weights include any adapters."""
+        if self.partial:
+            self.partial.merge()
+        self.partial = None
+
+    def frozen_state(self, prefix: str) -> dict[str, Tensor]:
+        if self.partial is None:
+            return {}
+        state, trained = self.backbone.state_dict(), self.partial.trained
+        return {f"{prefix}backbone.{name}": t for name, t in state.items() if name not in trained}
 
     def forward(self, inputs: BatchInputs) -> Tensor:
         features: Tensor = self.backbone(inputs)[self.view]
         return features
+
+
+def _drop_frozen(encoder: Pretrained, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    for name in encoder.frozen_state(prefix):
+        del state[name]
+
+
+def _add_frozen(encoder: Pretrained, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    state |= encoder.frozen_state(prefix)
 
 
 class Classifier(nn.Module):
@@ -270,6 +300,8 @@ def build_classifier(
             backbone = load_backbone(settings.name, inputs.kind, pretrained=False, pin=pin)
         torch.manual_seed(seed)
     model = Classifier(settings, inputs, len(dataset.manifest.classes), backbone, pack, plugin)
+    if isinstance(model.encoder, Pretrained) and settings.is_partly_tuned:
+        model.encoder.tune_in_part(settings, pin or pin_backbone(settings.name, inputs.kind))
     if inputs.kind == "features" and settings.standardize:
         model.encoder.shift, model.encoder.scale = _moments(dataset.viewed(settings.view))
     return model

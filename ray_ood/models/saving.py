@@ -14,11 +14,12 @@ from ray_ood.data.pins import without_paths
 from ray_ood.data.preprocessing import Preprocessing
 from ray_ood.errors import UserError
 from ray_ood.io import checksums
-from ray_ood.io.storage import Folder
-from ray_ood.models.backbones import rebuild_backbone
+from ray_ood.io.storage import Folder, Location
+from ray_ood.models.backbones import load_backbone, rebuild_backbone
+from ray_ood.models.backbones.locating import locate_backbone
 from ray_ood.models.classifier import Classifier, Pretrained
 from ray_ood.models.decision import Decision
-from ray_ood.models.description import DESCRIPTION, FIX, FORMAT, WEIGHTS, ModelDescription
+from ray_ood.models.description import DESCRIPTION, FIX, FORMAT, WEIGHTS, Frozen, ModelDescription
 from ray_ood.models.forest import Columns, Trees
 from ray_ood.models.forest_module import Forest
 from ray_ood.models.plugged import Plugged, saved_plugin
@@ -51,7 +52,9 @@ def save_model(
 ) -> None:
     """Save `weights`, which fit a single classifier of the same kind as `model`."""
     description = _describe(settings, data)
-    if isinstance(model.encoder, Pretrained):
+    if isinstance(model.encoder, Pretrained) and (partial := model.encoder.partial):
+        description["frozen"] = Frozen(pin=partial.pin, sha256=partial.sha256).model_dump()
+    elif isinstance(model.encoder, Pretrained):
         description["architecture"] = model.encoder.backbone.architecture
     if isinstance(model.encoder, Plugged):
         model.encoder.save_code(folder)
@@ -100,13 +103,24 @@ def load_weights(folder: Folder, name: str = WEIGHTS) -> dict[str, Tensor]:
     return unpack_tensors(folder.read(name), folder, name)
 
 
-def load_model(folder: Folder, trust_code: bool | Plugin = False) -> SavedModel:
-    """A model of a user's own class loads only with `trust_code`: see `saved_plugin`."""
+def load_model(
+    folder: Folder,
+    trust_code: bool | Plugin = False,
+    backbone: Location | None = None,
+    merge: bool = True,
+) -> SavedModel:
+    """A model of a user's own class loads only with `trust_code`: see `saved_plugin`.
+
+    A partly tuned model needs its pretrained backbone, which `backbone` finds if it has moved to
+    that folder. With `merge` it becomes a plain model; without, its state dict is as it was saved.
+    """
     described = ModelDescription.read(folder)
     settings, data, architecture = described.settings, described.data, described.architecture
     classifier: Classifier | Forest
     if settings.name == TREES:
         classifier = _load_forest(folder, settings, data)
+    elif frozen := described.frozen:
+        classifier = _load_partly_tuned(folder, settings, data, frozen, backbone, merge)
     else:
         classifier = _load_classifier(folder, settings, data, architecture, trust_code)
     return SavedModel(
@@ -132,6 +146,35 @@ def _load_classifier(
         backbone = rebuild_backbone(settings.name, data.inputs.kind, architecture)
     plugin = saved_plugin(folder, settings.name, trust_code)
     classifier = Classifier(settings, data.inputs, len(data.classes), backbone, plugin=plugin)
+    return _with_weights(classifier, folder)
+
+
+def _load_partly_tuned(
+    folder: Folder,
+    settings: ModelSettings,
+    data: Description,
+    frozen: Frozen,
+    moved: Location | None,
+    merge: bool,
+) -> Classifier:
+    name = locate_backbone(settings.name, frozen.pin, folder, moved)
+    backbone = load_backbone(name, data.inputs.kind, pin=frozen.pin)
+    classifier = Classifier(settings, data.inputs, len(data.classes), backbone)
+    encoder = classifier.encoder
+    assert isinstance(encoder, Pretrained)
+    if encoder.tune_in_part(settings, frozen.pin).sha256 != frozen.sha256:
+        raise UserError(
+            f"The weights of {name} are not those that the model in {folder} was fine-tuned from. "
+            "Say where those are with --backbone."
+        )
+    # A model that was trained in float64 is saved so.
+    _with_weights(classifier, folder).to(classifier.head.biases[0].dtype)
+    if merge:
+        encoder.merge()
+    return classifier
+
+
+def _with_weights(classifier: Classifier, folder: Folder) -> Classifier:
     try:
         classifier.load_state_dict(load_weights(folder), assign=True)
     except RuntimeError as error:

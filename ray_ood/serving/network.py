@@ -1,6 +1,5 @@
 """A saved model, behind the frozen backbone whose features it was trained on, if there was one."""
 
-import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,13 +7,13 @@ import torch
 
 from ray_ood.config.sections import Precision
 from ray_ood.data.manifest import Embedded, Inputs
-from ray_ood.data.pins import LOCAL, RunPins, folder_sha256
 from ray_ood.datasets import BENCHMARKS, read_benchmark
 from ray_ood.errors import UserError
 from ray_ood.io.events import note
 from ray_ood.io.storage import Folder, Location
 from ray_ood.models.backbones import load_backbone
 from ray_ood.models.backbones.base import Backbone, FrozenBackbone, to_device
+from ray_ood.models.backbones.locating import locate_backbone
 from ray_ood.models.classifier import Pretrained
 from ray_ood.models.description import DESCRIPTION, FORMAT
 from ray_ood.models.hardware import autocast, device_for, pick_device, usable_gpus
@@ -40,11 +39,11 @@ class Network:
         cls, folder: Folder, backbone: Location | None = None, trust_code: bool = False
     ) -> "Network":
         """`backbone` is a folder that holds the frozen backbone, in place of the recorded one."""
-        saved = load_model(folder, trust_code)
+        saved = load_model(folder, trust_code, backbone)
         if embedded := saved.embedded or _of_a_benchmark(folder):
-            frozen = _load_frozen(embedded, folder, Folder.at(backbone).uri if backbone else None)
+            frozen = _load_frozen(embedded, folder, backbone)
             return cls(saved, embedded.inputs, frozen, embedded.precision)
-        if backbone is not None:
+        if backbone is not None and not saved.settings.is_partly_tuned:
             raise UserError(f"{folder} uses no frozen backbone. Leave out --backbone.")
         winner = folder.read_json(WINNER, WINNER_FORMAT) if folder.has(WINNER) else {}
         precision = winner.get("config", {}).get("training", {}).get("precision", "auto")
@@ -100,31 +99,8 @@ def _of_a_benchmark(folder: Folder) -> Embedded | None:
     return Embedded(backbone=backbone, inputs=inputs)
 
 
-def _recorded_folder(sha256: str | None, model: Folder) -> str:
-    """A model holds no path, so the run above it records where a local backbone is."""
-    run = Folder(model.uri.rstrip("/").rsplit("/", 2)[0] or "/")
-    if folder := sha256 and RunPins.read(run).folder_of(sha256):
-        return folder
-    raise UserError(
-        "This model reads the features of a backbone in a local folder, and only its run records "
-        "which. Say where it is with --backbone."
-    )
-
-
-def _load_frozen(embedded: Embedded, model: Folder, moved: str | None) -> Backbone:
-    name = moved or embedded.backbone
-    if name == LOCAL:
-        name = _recorded_folder(embedded.sha256, model)
-    if (embedded.sha256 or moved) and not os.path.isdir(name):
-        raise UserError(
-            f"This model reads the features of the backbone in {name}, and there is no such "
-            "folder. Say where it is with --backbone."
-        )
-    if embedded.sha256 and folder_sha256(name, embedded.version) != embedded.sha256:
-        raise UserError(
-            f"The files in {name} are not those of the backbone that this model was trained on. "
-            "Say where those are with --backbone."
-        )
+def _load_frozen(embedded: Embedded, model: Folder, moved: Location | None) -> Backbone:
+    name = locate_backbone(embedded.backbone, embedded.pin, model, moved)
     backbone = load_backbone(name, embedded.inputs.kind, pin=embedded.pin)
     if embedded.max_tokens:
         backbone.architecture["max_tokens"] = embedded.max_tokens

@@ -43,7 +43,7 @@ class Models:
         networks = {}
         for name in self.studies:
             folder = self.run.winner(name)
-            saved = load_model(folder, self.trust_code)
+            saved = load_model(folder, self.trust_code, self.backbone)
             networks[name] = (
                 Network(saved, saved.inputs, None, "float32")
                 if saved.inputs.kind == "features"

@@ -5,6 +5,7 @@ Torch modules are one family, and boosted trees another. The search reaches them
 """
 
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -22,6 +23,7 @@ from ray_ood.io.storage import Folder
 from ray_ood.methods.base import Inferred
 from ray_ood.models.classifier import Classifier, build_classifier, check_own_model, feature_views
 from ray_ood.models.saving import load_model, save_model
+from ray_ood.training import partial_tuning
 from ray_ood.training.boosting.family import OWN_KEYS, TreesFamily
 from ray_ood.training.forward import DistContext, SplitForward, resolve_precision
 from ray_ood.training.learner import FINDER, under
@@ -225,6 +227,8 @@ class TorchFamily:
         start: Folder | None,
     ) -> Fitted:
         loop = Loop(trials, dataset, rule, pruner, context, start)
+        if loop.trial.model.is_partly_tuned:
+            partial_tuning.prepare(loop, has_weights=start is not None)
         if not loop.run().running:
             context.report(loop.progress(1.0))
         return _FittedModules(loop)
@@ -247,10 +251,13 @@ class TorchFamily:
         context: JobContext,
         weights: Weights | None = None,
     ) -> dict[str, np.ndarray]:
-        model = load_model(folder, trial.model_plugin or False).classifier
+        # A saved model holds no path, and a job's is too deep in its run to look one up.
+        local = trial.model.name if os.path.isdir(trial.model.name) else None
+        model = load_model(folder, trial.model_plugin or False, local, merge=False).classifier
         assert isinstance(model, Classifier)
         if weights is not None:
             model.load_state_dict(weights)
+        partial_tuning.cache_frozen_layers(model, dataset)
         feed = context.feed(dataset.viewed(None if trial.model.is_backbone else trial.model.view))
         precision = resolve_precision(trial.training.precision, trial.model)
         forward = SplitForward(

@@ -53,7 +53,7 @@ def _of_model(trial: TrialConfig, kind: str | None) -> Iterator[tuple[str, str]]
         if key not in sizes:
             yield f"model.{key}", f"the model {name} has no {key} to set"
     if not model.is_backbone:
-        for key in ("pretrained", "image_size", "max_tokens"):
+        for key in ("pretrained", "image_size", "max_tokens", "train_layers", "lora"):
             yield f"model.{key}", f"it is for a pretrained backbone, and the model is {name}"
     elif kind:
         yield f"model.{'image_size' if kind == 'text' else 'max_tokens'}", f"the inputs are {kind}"

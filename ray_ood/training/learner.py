@@ -161,6 +161,8 @@ class Learner:
         layout = torch.preserve_format if first.model_plugin else torch.channels_last
         self.model.to(device, self.dtype, memory_format=layout).train()  # type: ignore[call-overload]
         self.method.to(device, self.dtype).train()
+        # The weights of a head that was fitted before the first step.
+        self.first_head: dict[str, Tensor] = {}
         self.stage: Stage | None = None
         self.optimizers: list[SingleOptimizer | PackOptimizer] = []
         # For float16, in which small gradients would round to 0.
@@ -176,8 +178,8 @@ class Learner:
         return build_classifier(first.model, self.dataset, seed, pack, first.model_plugin)
 
     def reset(self) -> None:
-        """Give the classifier the weights that it was built with."""
-        self.model.load_state_dict(self._new_model().state_dict())
+        """Give the classifier the weights that it began with."""
+        self.model.load_state_dict(self._new_model().state_dict() | self.first_head)
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Give every member the weights of one classifier."""

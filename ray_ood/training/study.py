@@ -28,6 +28,11 @@ KINDS: tuple[str, ...] = get_args(Kind)
 Params = dict[str, Any]
 # Pretrained weights are ruined by the rates that suit a new head.
 _FINE_TUNING_RATE = {"loguniform": [1e-6, 1e-4], "default": 1e-5}
+# The fewer of them move, the higher the rate can be. Adapters begin at 0.
+_PARTIAL_RATES = {
+    "model.lora": {"loguniform": [3e-5, 1e-3], "default": 3e-4},
+    "model.train_layers": {"loguniform": [1e-5, 3e-4], "default": 5e-5},
+}
 # What a study may hold beside its method's settings.
 _OWN_KEYS = ("method", "groups", *SECTIONS)
 
@@ -188,7 +193,8 @@ def parse_studies(
         if section == "model" and run_code and "name" in values:
             values["name"] = _pinned(values["name"], plugins, copies)
         if section == "optimizer" and "lr" not in values and _fine_tunes(written):
-            values["lr"] = _FINE_TUNING_RATE
+            rates = (rate for key, rate in _PARTIAL_RATES.items() if written.get(key))
+            values["lr"] = next(rates, _FINE_TUNING_RATE)
         written |= {f"{section}.{k}": v for k, v in _with_ranges(kind, values, section).items()}
     config, search = _config(method, plugins), StudySearch()
     if _has_own_search(own, config):

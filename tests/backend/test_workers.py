@@ -23,17 +23,15 @@ from ray_ood.training.contract.checks import WorkersCheck
 from ray_ood.training.contract.subject import CheckFailed, Subject
 from tests.methods.faulty import faulty
 from tests.models.tiny import make_pixels
-from tests.ranks import run_on_ranks, write_order, write_trace
+from tests.ranks import run_on_ranks, trace_of, write_order, write_trace
 from tests.support import (
     ROOT,
     assert_same,
     make_bert,
     make_features,
     make_images,
-    make_loop,
     make_text,
     make_trial,
-    trace,
 )
 
 pytestmark = pytest.mark.slow
@@ -62,6 +60,8 @@ CASES = {
         },
     ),
     "rcsv, text": ("text", "rcsv", PENALTY | {"model": {"name": "BERT"}, "training": {"steps": 4}}),
+    "rcsv, last layer": ("text", "rcsv", {"model": {"train_layers": 1}, "training": FEW_STEPS}),
+    "erm, lora": ("text", "erm", {"model": {"lora": 2}, "training": FEW_STEPS}),
     "irm, full batch": ("features", "irm", {"l2": 0.01, "training": {"batch_size": "full"}}),
     "ail, swaps": ("features", "ail", AIL | {"clustering": "gaussian_mixture", "penalty": "vrex"}),
     "ail, text": ("text", "ail", AIL | {"training": {"steps": 4, "batch_size": 7}}),
@@ -90,14 +90,18 @@ def cases(tmp_path_factory):
         "text": make_text(root / "text"),
         "pixels": make_pixels(root / "pixels"),
     }
-    bert = {"model": {"name": make_bert(root / "bert")}}
+    bert = make_bert(root / "bert", layers=2)
+
+    def with_bert(entry):
+        return entry | {"model": entry.get("model", {}) | {"name": bert}}
+
     # The workers can find these files nowhere but in the trial.
     own = shutil.copytree(ROOT / "examples", root / "own")
     model = {"name": f"{own}/own_model.py:Residual", "width": 5}
     plugins = make_trial(f"{own}/own_method.py:SpectralDecoupling", model=model)
     shutil.rmtree(own)
     return {OWN: (plugins, data["features"])} | {
-        name: (make_trial(method, **entry | (bert if kind == "text" else {})), data[kind])
+        name: (make_trial(method, **with_bert(entry) if kind == "text" else entry), data[kind])
         for name, (kind, method, entry) in CASES.items()
     }
 
@@ -116,7 +120,7 @@ def clauses(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def alone(cases):
-    return cache(lambda name: trace(make_loop(*cases[name])))
+    return cache(lambda name: trace_of([cases[name][0]], cases[name][1]))
 
 
 def workers_of(name):

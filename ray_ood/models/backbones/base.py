@@ -23,6 +23,9 @@ from ray_ood.models.hardware import (
 
 # A batch: a tensor of numbers, or an array of strings with one or two columns.
 BatchInputs = Tensor | np.ndarray
+# Images or tokens by name, and a function that sends them through a network.
+Batch = dict[str, Tensor]
+Pass = Callable[[Batch], Any]
 _COUNTED_ROWS = 1024
 _PROBED_ROWS = 2
 
@@ -38,6 +41,9 @@ class Backbone(nn.Module):
         self.architecture = architecture
         # Whether batch norm trains. Pretrained statistics are kept, and random ones are no use.
         self.learns_statistics = False
+        # Where only a part is trained: the frozen modules before it, and a way around their work.
+        self.always_eval: list[nn.Module] = []
+        self.shortcut: Callable[[Pass, Batch], Any] | None = None
         self.network: Any = self.build() if network is None else network
 
     @classmethod
@@ -95,7 +101,12 @@ class Backbone(nn.Module):
         super().train(mode)
         if not self.learns_statistics:
             freeze_batch_norm(self)
+        for module in self.always_eval:
+            module.training = False
         return self
+
+    def run(self, through: Pass, batch: Batch) -> Any:
+        return through(batch) if self.shortcut is None else self.shortcut(through, batch)
 
 
 def batch_norms(network: nn.Module) -> list[nn.Module]:
@@ -116,7 +127,12 @@ class ImageBackbone(Backbone):
         return torch.zeros(1, 3, *self.architecture["size"], dtype=torch.uint8, device=device)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        return self.views(self.normalised(images).contiguous(memory_format=torch.channels_last))
+        def through(batch: Batch) -> dict[str, Tensor]:
+            pixels = self.normalised(batch["images"])
+            return self.views(pixels.contiguous(memory_format=torch.channels_last))
+
+        views: dict[str, Tensor] = self.run(through, {"images": images})
+        return views
 
     def normalised(self, images: Tensor) -> Tensor:
         """The images as the network takes them."""

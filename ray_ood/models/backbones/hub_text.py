@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ray_ood.data.pins import Pin
 from ray_ood.errors import UserError
-from ray_ood.models.backbones.base import unavailable
+from ray_ood.models.backbones.base import Batch, unavailable
 from ray_ood.models.backbones.hub import HubBackbone, load, quiet
 from ray_ood.models.backbones.sentence import SentenceFiles, last_layers, pool
 from ray_ood.models.hardware import send
@@ -298,8 +298,11 @@ class TextTransformer(HubBackbone):
         return mask.bool()[:, None, None] if padded else None
 
     def _of_windows(self, tokens: dict[str, Tensor], padded: bool = True) -> dict[str, Tensor]:
-        mask = tokens["attention_mask"]
-        output = self.network(**tokens | {"attention_mask": self._attention_mask(mask, padded)})
+        def through(batch: Batch) -> Any:
+            attention_mask = self._attention_mask(batch["attention_mask"], padded)
+            return self.network(**batch | {"attention_mask": attention_mask})
+
+        mask, output = tokens["attention_mask"], self.run(through, tokens)
         hidden, views = output.last_hidden_state, {}
         if self.sentence:
             skipped = 0 if self.sentence["include_prompt"] else self.prompt_tokens
