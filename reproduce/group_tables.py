@@ -151,6 +151,23 @@ def fine_tuning_table(runs: Sequence[Run]) -> Findings:
     return Findings([markdown([row | {f"{step:g}": f"{loss:.3f}" for step, loss in losses}])])
 
 
+def tuned_table(runs: Sequence[Run]) -> Findings:
+    """ERM and RCSV on MultiNLI, and the difference between them on each seed."""
+    entries, paper = runs[0].entries, PAPER["multinli"]
+    theirs = {"erm": paper.uniform["erm"], "rcsv": paper.balanced["rcsv"]}
+    rows = [_row(name, entries[name], figure) for name, figure in theirs.items()]
+    worst = _worst(entries)
+    leads = [ours - plain for ours, plain in zip(worst["rcsv"], worst["erm"], strict=True)]
+    size = _smallest_group(entries["rcsv"])
+    return Findings(
+        [
+            markdown(rows),
+            f"RCSV's worst group less ERM's, paired by seed: {spread(leads)} points.",
+            beats("RCSV's worst group is above ERM's", worst, "rcsv", ["erm"], size),
+        ]
+    )
+
+
 def _tables(
     name: str, size: str, command: Command, needs: str, reduced: str = ""
 ) -> tuple[Table, Table]:
@@ -215,5 +232,13 @@ TABLES = [
     *_both_sizes("celeba", _IMAGES),
     *_both_sizes("multinli", _TEXT),
     *_both_sizes("civilcomments", _TEXT),
+    Table(
+        "multinli-tuned",
+        [],
+        "multinli",
+        [Command("multinli-tuned", "multinli_small")],
+        tuned_table,
+        "300 steps on 3 layers of a MiniLM, where the paper fine-tunes BERT-base for 3 epochs.",
+    ),
     Table("bert", [], "multinli", [_BERT], fine_tuning_table, "a few steps on 16 training pairs."),
 ]

@@ -130,10 +130,14 @@ class Winner:
     @property
     def model(self) -> str:
         """With its backbone, on which a score depends more than on its method."""
-        name = self.entry["config"]["model"]["name"]
+        model = self.entry["config"]["model"]
+        name = model["name"]
         if backbone := self.report_data.results["data"]["origin"].get("backbone"):
             return f"{name} on frozen {backbone}"
-        return f"{name}, fine-tuned" if ModelSettings(name=name).is_backbone else str(name)
+        if not ModelSettings(name=name).is_backbone:
+            return str(name)
+        part = [f"{key}={model[key]}" for key in ("train_layers", "lora") if model.get(key)]
+        return f"{name}, fine-tuned" + (f" with {' and '.join(part)}" if part else "")
 
     @property
     def score(self) -> float:
