@@ -38,7 +38,7 @@ def estimate_search(prepared: Prepared) -> dict[str, Any]:
     experiment, dataset, run = prepared.experiment, prepared.dataset, prepared.run
     (nodes, layout), restart = _cluster(prepared), prepared.request.restart
     embed = experiment.embed
-    embedding = embed and Embedding(dataset, embed.backbone, embed.max_tokens)
+    embedding = embed and Embedding.of(dataset, embed)
     if embedding and not embedding.rows_left():
         dataset, embedding = embedding.write(), None
     kept = run.kept(experiment, None if embedding else dataset.manifest, restart)

@@ -11,6 +11,10 @@ HEADS = ("linear", "mlp")
 TREES = "trees"
 OWN_MODELS = (*HEADS, "cnn", TREES)
 Precision = Literal["auto", "float32", "float64", "bfloat16"]
+# A frozen backbone can also run in integers.
+FrozenPrecision = Literal[Precision, "int8"]
+Focus = Literal["tokens", "crop"]
+ATTENTION_BACKBONE = "facebook/dinov2-small"
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Gap = Literal["equalized_odds", "equal_opportunity", "demographic_parity"]
@@ -165,3 +169,18 @@ class TrackingSettings(Settings):
 class EmbedSettings(Settings):
     backbone: str
     max_tokens: int | None = setting(None, ge=4)
+    image_size: int | None = setting(None, ge=16)
+    focus: Focus | None = None
+    attention_backbone: str | None = None
+    precision: FrozenPrecision | None = None
+
+    @model_validator(mode="after")
+    def _attends_with_a_focus(self) -> Self:
+        if self.attention_backbone and not self.focus:
+            raise ValueError("attention_backbone is used only with a focus, tokens or crop")
+        return self
+
+    @property
+    def attending(self) -> str | None:
+        """The backbone whose attention finds the foreground, if there is a focus."""
+        return (self.attention_backbone or ATTENTION_BACKBONE) if self.focus else None

@@ -25,7 +25,7 @@ from ray_ood.data.manifest import (
 )
 from ray_ood.data.pins import Pin
 from ray_ood.data.windows import Piece, Pieces, Windows
-from ray_ood.errors import UserError, unknown
+from ray_ood.errors import UserError
 from ray_ood.io.checksums import CheckedParquet, DamagedFile
 from ray_ood.io.events import note
 from ray_ood.io.storage import Folder
@@ -125,8 +125,7 @@ class Dataset:
             _with_shard(self.folder, shard, CheckedParquet.verify)
 
     def viewed(self, view: str | None) -> "Dataset":
-        if view is not None and view not in self.manifest.inputs.views:
-            raise unknown("view", view, self.manifest.inputs.views)
+        self.manifest.inputs.check(view)
         return replace(self, view=view or self.manifest.inputs.default_view)
 
     def with_cache(self, gigabytes: float) -> "Dataset":
@@ -140,7 +139,7 @@ class Dataset:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.manifest.inputs.views[self.view]
+        return self.manifest.inputs.shape(self.view)
 
     def rows(self, split: str) -> int:
         return self.manifest.splits[split].rows
@@ -264,6 +263,7 @@ class Dataset:
         shard = next(shard for shard in self.manifest.shards if shard.file == piece.file)
         table = _read(self.folder, shard, piece.group, inputs.columns(self.view))
         if inputs.kind in ("features", "pixels"):
-            return from_arrow(table.column(0), self.shape)
+            parts = [from_arrow(table[name], inputs.views[name]) for name in table.column_names]
+            return np.hstack(parts) if parts[1:] else parts[0]
         columns = [column.to_numpy() for column in table.columns]
         return np.stack(columns, axis=1) if inputs.kind == "text" else columns[0]

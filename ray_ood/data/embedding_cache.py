@@ -12,7 +12,7 @@ import safetensors.numpy
 from ray_ood.data.dataset import Dataset, open_cached
 from ray_ood.data.manifest import FORMAT, MANIFEST, Description, Manifest
 from ray_ood.data.writer import Source, write_dataset
-from ray_ood.errors import StorageError
+from ray_ood.errors import StorageError, UserError
 from ray_ood.io import checksums
 from ray_ood.io.events import note
 from ray_ood.io.storage import Folder, cache_folder
@@ -65,6 +65,15 @@ class Chunks:
     def __contains__(self, file: str) -> bool:
         return file in self._files
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def require(self, file: str) -> dict[str, np.ndarray]:
+        """The views of a file that was found intact a moment ago."""
+        if (views := self.read(file)) is None:
+            raise UserError(f"{self.folder} changed while it was read. Run the same command again.")
+        return views
+
     def read(self, file: str) -> dict[str, np.ndarray] | None:
         """None if it is absent, damaged, or another user's."""
         if file not in self:
@@ -77,6 +86,7 @@ class Chunks:
             return None
         except (checksums.Mismatch, ValueError, KeyError, safetensors.SafetensorError):
             note(f"{self.folder / file} is damaged. Its rows are embedded again.")
+            self._files.discard(file)
             return None
         if checksums.BINARY_KEY.encode() not in content[:_HEADER_BYTES]:
             # An earlier release wrote it. A cache that cannot be written still serves.

@@ -4,14 +4,19 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from ray_ood.config.sections import Precision
+from ray_ood.config.sections import Focus, FrozenPrecision
 from ray_ood.data.pins import Pin
 from ray_ood.data.preprocessing import Preprocessing
+from ray_ood.errors import UserError, unknown
 
 FORMAT, SHARD_FORMAT = 2, 1
 MANIFEST, VALUES = "dataset.json", "values.parquet"
 LABEL_COLUMNS = ("label", "attribute", "environment")
 IDENTITY, WEIGHT = "identity", "weight"
+# With a focus, the view that is 1 for each patch that was kept.
+FOCUS_MASK = "focus_mask"
+# Between the names of views that are read side by side.
+JOIN = "+"
 
 
 class Inputs(BaseModel, frozen=True):
@@ -31,11 +36,27 @@ class Inputs(BaseModel, frozen=True):
     def default_view(self) -> str:
         return next(iter(self.views))
 
+    def check(self, view: str | None) -> None:
+        """Refuse a view that these inputs do not have."""
+        for name in self._parts(view):
+            if name not in self.views:
+                raise unknown("view", name, self.views)
+            if self._parts(view).count(name) > 1:
+                raise UserError(f"The view {view} names {name} twice. Leave one out.")
+
+    def shape(self, view: str | None = None) -> tuple[int, ...]:
+        first, *others = (self.views[name] for name in self._parts(view))
+        return (first[0] + sum(shape[0] for shape in others), *first[1:])
+
+    def _parts(self, view: str | None) -> list[str]:
+        view = view or self.default_view
+        return view.split(JOIN) if self.kind == "features" else [view]
+
     def columns(self, view: str) -> list[str]:
         """The parquet columns that hold a view."""
         if self.kind == "text":
             return ["text", "text_pair"][: self.views[view][0]]
-        return [view]
+        return self._parts(view)
 
 
 class Embedded(BaseModel, frozen=True):
@@ -44,13 +65,17 @@ class Embedded(BaseModel, frozen=True):
     backbone: str
     inputs: Inputs
     max_tokens: int | None = None
-    precision: Precision = "auto"
+    precision: FrozenPrecision = "auto"
     # Of its files, where the backbone is a local folder.
     sha256: str | None = None
     # See `Pin`.
     version: int = Field(default=1, exclude_if=lambda version: version == 1)
     revision: str | None = Field(default=None, exclude_if=lambda revision: revision is None)
     sentence_modules: bool = Field(default=False, exclude_if=lambda modules: not modules)
+    image_size: int | None = Field(default=None, exclude_if=lambda size: size is None)
+    focus: Focus | None = Field(default=None, exclude_if=lambda focus: focus is None)
+    # With a focus, the backbone whose attention found the foreground.
+    attending: "Embedded | None" = Field(default=None, exclude_if=lambda other: other is None)
 
     @property
     def pin(self) -> Pin:

@@ -96,7 +96,7 @@ def _shareable(keys: Keys, value: str) -> str:
     if (is_model or keys[-1] == "method") and is_plugin(value):
         # A path inside the project's own folder says nothing about the machine or its user.
         return value.rpartition("/")[2] if value.startswith(("/", "~", "..")) else value
-    if is_model or keys[-1] == "backbone":
+    if is_model or keys[-1] in ("backbone", "attention_backbone"):
         return without_path(value)
     if keys[-1] == "cause":
         return _FOLDERS_IN_TEXT.sub("", value)

@@ -21,8 +21,8 @@ from ray_ood.groups.shortcuts import (
 )
 from ray_ood.training.study import InferenceSettings
 
-# A vision transformer's mean patch sees the background better than the object.
-_WEAK_VIEW = "mean_patch"
+# What a focus left out, or else a vision transformer's mean patch, shows little of the object.
+_WEAK_VIEWS = ("background", "mean_patch")
 # Reading every image or text costs, so a simple view must first show promise on a few.
 _SCREENED_ROWS, _PROMISING = 400, STRONG - 0.2
 
@@ -68,7 +68,8 @@ class Inference:
     def linear_view(self) -> str | None:
         """The vectors that a linear head, XRM's twins or AIL read."""
         views = self.dataset.manifest.inputs.views
-        return next((name for name in (self.settings.view, _WEAK_VIEW) if name in views), self.own)
+        preferred = (self.settings.view, *_WEAK_VIEWS)
+        return next((name for name in preferred if name in views), self.own)
 
     def choose(self, kind: str) -> tuple[Candidate, list[Candidate]]:
         """The best candidate, and all that were tested."""

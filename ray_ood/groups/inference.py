@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.labels import FORMAT, ROWS, SUMMARY, FoundGroups
+from ray_ood.data.manifest import JOIN
 from ray_ood.errors import UserError, unknown
 from ray_ood.evaluation.recommendation import is_likely
 from ray_ood.groups.choice import Inference
@@ -101,7 +102,7 @@ def with_groups(
 def inference_on(dataset: Dataset, experiment: Experiment) -> Inference:
     """For a dataset of vectors. It has no way to the test rows."""
     source, view = dataset.names_from or dataset, experiment.lead_model.view
-    own = view if view in dataset.manifest.inputs.views else None
+    own = view if view and set(view.split(JOIN)) <= set(dataset.manifest.inputs.views) else None
     settings, seed = experiment.inference, experiment.search.seed
     return Inference(dataset.only(*SPLITS), source.only(*SPLITS), settings, own, seed)
 

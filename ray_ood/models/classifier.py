@@ -231,7 +231,7 @@ def _encoder(
                 f"The model {settings.name} is custom code, and permission to run it was not given."
             )
         return Plugged(plugin, settings, inputs, classes)
-    shape = inputs.views[settings.view or inputs.default_view]
+    shape = inputs.shape(settings.view)
     if settings.name == "cnn":
         return Convolutional(shape[0], settings.width)
     return Flat(shape, 1.0 if inputs.kind == "features" else 255.0)
@@ -264,8 +264,7 @@ def check_own_model(settings: ModelSettings, inputs: Inputs) -> None:
         )
     if settings.name == "cnn" and inputs.kind == "features":
         raise UserError("The model cnn reads images, not feature vectors. Use linear or mlp.")
-    if settings.view is not None and settings.view not in inputs.views:
-        raise unknown("view", settings.view, inputs.views)
+    inputs.check(settings.view)
 
 
 def feature_views(model: Classifier, inputs: Inputs) -> dict[str, int]:

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ray_ood.config.sections import Precision
+from ray_ood.config.sections import EmbedSettings, Focus, FrozenPrecision
 from ray_ood.data.dataset import Dataset, read_manifest
 from ray_ood.data.embedding_cache import (
     CachedDataset,
@@ -22,6 +22,7 @@ from ray_ood.data.embedding_cache import (
 from ray_ood.data.feed import Block, read_ahead
 from ray_ood.data.manifest import MANIFEST, Description, Embedded, Inputs
 from ray_ood.data.pins import Pin, folder_sha256, without_path
+from ray_ood.data.row_cache import Chunk, Filling, chunks_of, index_rows
 from ray_ood.data.writer import Rows, Source, check_target, taken, write_dataset
 from ray_ood.errors import UserError, summary
 from ray_ood.io.checksums import DamagedFile
@@ -29,6 +30,7 @@ from ray_ood.io.events import note, progress
 from ray_ood.io.storage import Folder, cache_folder
 from ray_ood.models.backbones import load_backbone, pin_backbone
 from ray_ood.models.backbones.base import Backbone, FrozenBackbone
+from ray_ood.models.focus import Focused
 from ray_ood.models.gpu_decoding import fastest_reader
 from ray_ood.models.hardware import local_cpus, own_threads, pick_device, usable_gpus
 
@@ -36,23 +38,8 @@ from ray_ood.models.hardware import local_cpus, own_threads, pick_device, usable
 FeatureBlocks = Generator[tuple[int, bytes], None, None]
 Embed = Callable[["Embedding", Sequence[Block]], FeatureBlocks]
 
-_CHUNK_ROWS = {"images": 64, "pixels": 256, "text": 1024}
 # Of a row's length. Rounding in bfloat16 stays within it, and other weights do not.
 _SAME_FEATURES = 0.03
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    split: str
-    start: int
-    stop: int
-    file: str
-
-
-def _views(cached: Chunks, chunk: _Chunk) -> dict[str, np.ndarray]:
-    if (views := cached.read(chunk.file)) is None:
-        raise UserError(f"{cached.folder} changed while it was read. Run the same command again.")
-    return views
 
 
 def embed_blocks(
@@ -88,12 +75,32 @@ class Embedding:
     dataset: Dataset
     backbone: str
     max_tokens: int | None = None
-    precision: Precision = "auto"
+    precision: FrozenPrecision = "auto"
+    image_size: int | None = None
+    focus: Focus | None = None
+    # With a focus, the backbone whose attention finds the foreground.
+    attention_backbone: str | None = None
+
+    @classmethod
+    def of(cls, dataset: Dataset, embed: EmbedSettings) -> "Embedding":
+        if (embed.focus or embed.image_size) and dataset.manifest.inputs.kind == "text":
+            raise UserError("A focus and an image size are for images, and the data is text.")
+        given = embed.model_dump(exclude_none=True) | {"attention_backbone": embed.attending}
+        return cls(dataset, **given)
+
+    @cached_property
+    def _attending(self) -> "Embedding | None":
+        name = self.attention_backbone
+        return Embedding(self.dataset, name, precision=self.precision) if name else None
 
     def load_backbone(self) -> Backbone:
         backbone = load_backbone(self.backbone, self.dataset.manifest.inputs.kind, pin=self.pin)
         if self.max_tokens:
             backbone.architecture["max_tokens"] = self.max_tokens
+        if self.image_size:
+            backbone.architecture["size"] = [self.image_size] * 2
+        if self.focus and self._attending:
+            return Focused(backbone, self._attending.load_backbone(), self.focus)
         return backbone
 
     def frozen(self, gpus: float) -> FrozenBackbone:
@@ -116,7 +123,8 @@ class Embedding:
         """The same request for an earlier version or revision. A folder has only today's files."""
         if os.path.isdir(self.backbone):
             pin = Pin(version=pin.version, sha256=folder_sha256(self.backbone, pin.version))
-        return replace(self, dataset=replace(self.dataset, pins={self.backbone: pin}))
+        pins = {**self.dataset.pins, self.backbone: pin}
+        return replace(self, dataset=replace(self.dataset, pins=pins))
 
     @property
     def record(self) -> Embedded:
@@ -126,6 +134,9 @@ class Embedding:
             inputs=self.dataset.manifest.inputs,
             max_tokens=self.max_tokens,
             precision=self.precision,
+            image_size=self.image_size,
+            focus=self.focus,
+            attending=self._attending and self._attending.record,
             **dict(self.pin),
         )
 
@@ -136,6 +147,8 @@ class Embedding:
         request = [pin.version, pin.sha256 or self.backbone, self.max_tokens, inputs]
         request += [] if self.precision == "auto" else [self.precision]
         request += [pin.revision, pin.sentence_modules] if pin.version > 1 else []
+        request += [self.image_size] if self.image_size else []
+        request += [self.focus, self._attending.key] if self._attending else []
         return hashlib.sha256(json.dumps(request).encode()).hexdigest()[:16]
 
     @property
@@ -147,23 +160,13 @@ class Embedding:
         name = f"{self.dataset.manifest.fingerprint[:16]}-{self.key}"
         return CachedDataset(cache_folder() / "features" / name, self.dataset)
 
-    def _chunks(self) -> list[_Chunk]:
-        # Chunks are named by their inputs alone, so data with new labels finds them again.
-        size = _CHUNK_ROWS[self.dataset.manifest.inputs.kind]
-        return [
-            _Chunk(name, start, stop, f"{split.inputs_sha256[:16]}-{start}-{stop}.safetensors")
-            for name, split in self.dataset.manifest.splits.items()
-            for start in range(0, split.rows, size)
-            for stop in [min(start + size, split.rows)]
-        ]
-
     def _cached_chunks(self) -> Chunks:
         return Chunks(self.cache, self.dataset.folder)
 
-    def _missing(self) -> list[_Chunk]:
+    def _missing(self) -> list[Chunk]:
         """The chunks to compute. Those of version 1 are taken over, where they still hold."""
         cached = self._cached_chunks()
-        missing = [chunk for chunk in self._chunks() if not cached.read(chunk.file)]
+        missing = [chunk for chunk in chunks_of(self.dataset) if not cached.read(chunk.file)]
         # A few texts cannot show that none was cut, so only images are taken over.
         if not missing or self.pin.version == 1 or self.dataset.manifest.inputs.kind == "text":
             return missing
@@ -177,7 +180,7 @@ class Embedding:
                     missing.remove(chunk)
         return missing
 
-    def _gives(self, chunk: _Chunk, stored: dict[str, np.ndarray]) -> bool:
+    def _gives(self, chunk: Chunk, stored: dict[str, np.ndarray]) -> bool:
         """Whether the backbone still gives these features, judged by the chunk's first rows."""
         rows = np.arange(chunk.start, chunk.stop)[:4]
         backbone = FrozenBackbone(self.load_backbone(), pick_device(0), "float32")
@@ -190,17 +193,19 @@ class Embedding:
     def rows_left(self) -> int:
         if self._cached_dataset.read():
             return 0
-        return sum(chunk.stop - chunk.start for chunk in self._missing())
+        return Filling(self.dataset, self._cached_chunks(), self._missing()).rows_left
 
     def features(self, split: str, rows: np.ndarray) -> dict[str, np.ndarray]:
         """The views of some rows, given in rising order. No other split is read or embedded."""
         own = replace(self, dataset=self.dataset.only(split))
-        wanted = {c: rows[(rows >= c.start) & (rows < c.stop)] - c.start for c in own._chunks()}
+        wanted = {
+            c: rows[(rows >= c.start) & (rows < c.stop)] - c.start for c in chunks_of(own.dataset)
+        }
         if missing := [chunk for chunk in own._missing() if len(wanted[chunk])]:
             own._compute(missing, embed_here)
         cached = own._cached_chunks()
         parts = [
-            {name: view[places] for name, view in _views(cached, chunk).items()}
+            {name: view[places] for name, view in cached.require(chunk.file).items()}
             for chunk, places in wanted.items()
             if len(places)
         ]
@@ -238,6 +243,8 @@ class Embedding:
         origin = {key: value for key, value in there.origin.items() if key != "backbone"}
         made_by = pin.sha256 or there.origin.get("backbone")
         is_same = made_by in (again.pin.sha256 or self.backbone, self.backbone)
+        made = there.embedded or self.record
+        is_same &= (made.focus, made.precision) == (self.focus, self.precision)
         if not is_same or (there.name, origin) != (manifest.name, manifest.origin):
             raise taken(out)
         return again
@@ -263,31 +270,33 @@ class Embedding:
         note(*self._cut_notes)
         if missing := self._missing():
             self._compute(missing, embed)
-        cached, chunks = self._cached_chunks(), self._chunks()
-        views = {name: view.shape[1:] for name, view in _views(cached, chunks[0]).items()}
+        cached, chunks = self._cached_chunks(), chunks_of(self.dataset)
+        index_rows(self.dataset, cached)
+        views = {name: view.shape[1:] for name, view in cached.require(chunks[0].file).items()}
         description = self._description(Inputs(kind="features", views=views), self._cut_notes)
         return Source(description, self._rows(cached, chunks))
 
-    def _compute(self, chunks: list[_Chunk], embed: Embed) -> None:
-        self.load_backbone()  # Downloads it once, and refuses a wrong name before Ray starts.
-        cached = self._cached_chunks()
-        cached.open_for_writing()
-        rows = sum(split.rows for split in self.dataset.manifest.splits.values())
-        done = rows - sum(chunk.stop - chunk.start for chunk in chunks)
-        note(
-            f"Embedding {rows - done:,} rows with {self.backbone}"
-            + (f"; {done:,} more are in the cache." if done else ".")
-        )
-        blocks = [(chunk.split, np.arange(chunk.start, chunk.stop), None) for chunk in chunks]
-        with (
-            progress("Embedding", rows, done) as advance,
-            contextlib.closing(embed(self, blocks)) as embedded,
-        ):
-            for index, content in embedded:
-                cached.write(chunks[index].file, content)
-                advance(chunks[index].stop - chunks[index].start)
+    def _compute(self, chunks: list[Chunk], embed: Embed) -> None:
+        filling = Filling(self.dataset, self._cached_chunks(), chunks)
+        filling.cached.open_for_writing()
+        if filling.rows_left:
+            self.load_backbone()  # Downloads it once, and refuses a wrong name before Ray starts.
+            rows = sum(split.rows for split in self.dataset.manifest.splits.values())
+            done = rows - filling.rows_left
+            note(
+                f"Embedding {filling.rows_left:,} rows with {self.backbone}"
+                + (f"; {done:,} more are in the cache." if done else ".")
+            )
+            with (
+                progress("Embedding", rows, done) as advance,
+                contextlib.closing(embed(self, filling.blocks)) as embedded,
+            ):
+                for index, content in embedded:
+                    filling.store(index, content)
+                    advance(len(filling.blocks[index][1]))
+        filling.assemble()
 
-    def _rows(self, cached: Chunks, chunks: list[_Chunk]) -> Iterator[Rows]:
+    def _rows(self, cached: Chunks, chunks: list[Chunk]) -> Iterator[Rows]:
         for split in self.dataset.manifest.splits:
             labels = self.dataset.labels(split)
             table = self.dataset.columns(split, ["name", "entity"])
@@ -296,7 +305,7 @@ class Embedding:
                 yield Rows(
                     split,
                     name=table["name"][part].to_pylist(),
-                    inputs=_views(cached, chunk),
+                    inputs=cached.require(chunk.file),
                     label=labels.label[part],
                     attribute=None if labels.attribute is None else labels.attribute[part],
                     environment=None if labels.environment is None else labels.environment[part],

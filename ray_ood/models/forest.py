@@ -33,7 +33,7 @@ class Columns:
     @classmethod
     def of(cls, data: Description, view: str | None) -> "Columns":
         """Of data that was no table, such as a backbone's features, each feature is a column."""
-        (width,) = data.inputs.views[view or data.inputs.default_view]
+        (width,) = data.inputs.shape(view)
         weights, columns, at = np.ones(width), [], 0
         for feature in data.preprocessing.features if data.preprocessing else ():
             number = feature.days if isinstance(feature, Date) else feature

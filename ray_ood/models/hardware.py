@@ -15,7 +15,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ray_ood.config.sections import Precision
+from ray_ood.config.sections import FrozenPrecision, Precision
 
 # glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_MAX.
 _KEEP_FREED = {-1: 2**31 - 1, -2: 64 << 20, -4: 0}
@@ -85,7 +85,7 @@ def pick_device(gpus: float) -> torch.device:
     return torch.device("mps" if has_apple_gpu() else "cuda")
 
 
-def device_for(device: torch.device, precision: Precision) -> torch.device:
+def device_for(device: torch.device, precision: FrozenPrecision) -> torch.device:
     """Apple's GPU has no float64, so such work stays on the CPU."""
     return torch.device("cpu") if (device.type, precision) == ("mps", "float64") else device
 

@@ -28,7 +28,7 @@ class Plugged(nn.Module):
     ) -> None:
         super().__init__()
         self.plugin, self.title = plugin, f"{plugin.name} in {plugin.path}"
-        shape = inputs.views[settings.view or inputs.default_view]
+        shape = inputs.shape(settings.view)
         features = inputs.kind == "features"
         self.register_buffer("shift", torch.zeros(shape if features else ()))
         self.register_buffer("scale", torch.full_like(self.shift, 1 if features else 255))

@@ -30,13 +30,13 @@ def pin_backbones(
     """The dataset with each backbone's pin, and what the run is to store once it is open."""
     kind, embedded = dataset.manifest.inputs.kind, dataset.manifest.embedded
     if kind == "features":
-        made_by = {embedded.backbone: embedded.pin} if embedded else {}
+        made_by = {e.backbone: e.pin for e in (embedded, embedded and embedded.attending) if e}
         return dataset, RunPins(version=VERSION, backbones=made_by) if made_by else None
     stored = RunPins(version=VERSION)
     if any(run.jobs(study).names() for study in run.studies() if study not in restart):
         stored = RunPins.read(run.folder)
     models = _fine_tuned(experiment)
-    frozen = [experiment.embed.backbone if experiment.embed else None]
+    frozen = [experiment.embed.backbone, experiment.embed.attending] if experiment.embed else []
     if experiment.kinds_of_groups and not experiment.embed:
         lead = experiment.lead_model
         frozen += [experiment.inference.backbone or (lead.name if lead.is_backbone else None)]

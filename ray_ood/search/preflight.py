@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ray_ood.config.plugins import explained
 from ray_ood.data.dataset import Dataset, open_cached
-from ray_ood.data.manifest import MANIFEST, Inputs
+from ray_ood.data.manifest import JOIN, MANIFEST, Inputs
 from ray_ood.data.pins import without_path
 from ray_ood.data.writer import write_dataset
 from ray_ood.datasets import BENCHMARKS, read_benchmark
@@ -114,7 +114,8 @@ def check_studies(experiment: Experiment, dataset: Dataset) -> None:
         for trial in study.extremes():
             given, family = inputs, family_of(trial.model)
             if experiment.embed:  # The views are not known until the backbone has run.
-                given = Inputs(kind="features", views={trial.model.view or "features": (1,)})
+                views = dict.fromkeys((trial.model.view or "features").split(JOIN), (1,))
+                given = Inputs(kind="features", views=views)
             if objection := family.objection(trial, given):
                 raise UserError(f"{study.name} cannot run here: {objection}.")
             if not trial.groups and (lacking := sorted(trial.needs("train") - known)):

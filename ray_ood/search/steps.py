@@ -159,13 +159,13 @@ def _open_parts(prepared: Prepared, executor: Executor) -> list[Part]:
     experiment, dataset, source = prepared.experiment, prepared.dataset, prepared.dataset
 
     @cache
-    def features(backbone: str, max_tokens: int | None = None) -> Dataset:
-        return Embedding(prepared.dataset, backbone, max_tokens).write(embed=executor.embed)
+    def features(backbone: str) -> Dataset:
+        return Embedding(prepared.dataset, backbone).write(embed=executor.embed)
 
     run.folder.delete_partial_files()
     if embed := experiment.embed:
         run.kept(experiment, None, request.restart)
-        dataset = features(embed.backbone, embed.max_tokens)
+        dataset = Embedding.of(dataset, embed).write(embed=executor.embed)
         check_studies(replace(experiment, embed=None), dataset)
         check_inference(replace(experiment, embed=None), dataset)
     whole = _opened(prepared, run, dataset)

@@ -201,7 +201,7 @@ class TorchFamily:
         if not trial.packs:
             return 1
         model, inputs, classes = trial.model, dataset.manifest.inputs, len(dataset.manifest.classes)
-        width = math.prod(inputs.views[model.view or inputs.default_view])
+        width = math.prod(inputs.shape(model.view))
         units = model.width * model.depth if model.name == "mlp" else classes
         numbers = units * (width + 2 * trial.training.rows_per_batch(dataset.rows("train")))
         logits = classes * dataset.rows("validation")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ray_ood.config.sections import Precision
+from ray_ood.config.sections import FrozenPrecision
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.pins import Pin
 from ray_ood.errors import UserError, summary
@@ -20,6 +20,7 @@ from ray_ood.models.hardware import (
     send,
     tuned_convolutions,
 )
+from ray_ood.models.int8 import in_int8
 
 # A batch: a tensor of numbers, or an array of strings with one or two columns.
 BatchInputs = Tensor | np.ndarray
@@ -181,7 +182,13 @@ def to_device(inputs: BatchInputs, device: torch.device) -> BatchInputs:
 
 
 class FrozenBackbone:
-    def __init__(self, backbone: Backbone, device: torch.device, precision: Precision) -> None:
+    def __init__(
+        self, backbone: Backbone, device: torch.device, precision: FrozenPrecision
+    ) -> None:
+        # Integers take a quarter of the room, and need more rows to keep the CPU busy.
+        self._images_at_once = 8 if precision == "int8" else 4
+        if precision == "int8":
+            backbone, precision = in_int8(backbone), "float32"
         self.asked, self.device = precision, device_for(device, precision)
         self.backbone = backbone.eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         # Chosen on the first rows.
@@ -200,7 +207,7 @@ class FrozenBackbone:
         precision = self.precision or fastest_precision(self.asked, self.device, probe)
         self.precision, text = precision, inputs.dtype == object
         # A CPU is fastest when a batch's activations stay in its cache.
-        size = {"cuda": 256, "mps": 64}.get(self.device.type, 64 if text else 4)
+        size = {"cuda": 256, "mps": 64}.get(self.device.type, 64 if text else self._images_at_once)
         # Texts of like length share a batch, so that little of it is padding.
         lengths = [sum(map(len, row)) for row in inputs] if text else np.zeros(len(inputs))
         order = np.argsort(lengths, kind="stable")
