@@ -33,11 +33,18 @@ MEANINGS = {
     "already holds features is used as it is.",
     "embed.max_tokens": "Cut texts at this many tokens. If unset, the "
     "[whole text](backbones.md#long-texts) is read.",
+    "embed.image_size": "The side, in pixels, at which the backbone reads an image. If unset, "
+    "its own.",
+    "embed.focus": "Embed each image's [foreground](backbones.md#looking-at-the-foreground): "
+    "`tokens` or `crop`.",
+    "embed.attention_backbone": "The model whose attention finds the foreground. If unset, "
+    "`facebook/dinov2-small`.",
+    "embed.precision": "As `training.precision`, or [`int8`](backbones.md#int8). If unset, `auto`.",
     "model.name": "`linear`, `mlp`, `cnn`, [`trees`](trees.md), "
     "[your own class](extending.md#a-model), or a [backbone](backbones.md) to fine-tune under a "
     "new linear head.",
     "model.view": "Which [view](backbones.md#views) of the backbone's output the head reads. If "
-    "unset, the first.",
+    "unset, the first. `a+b` joins frozen views.",
     "model.standardize": "Scale features by the mean and standard deviation of the training rows.",
     "model.width": "The hidden units of an `mlp`. A `cnn` has four 3x3 convolutions, with 1 to 4 "
     "times this many channels. The RCSV paper's CNN has a width of 200.",

@@ -122,7 +122,9 @@ def _how_to_feed(steps: Preprocessing, inputs: str | None) -> list[str]:
 
 def _note_limits(network: ExportedNetwork, is_folder: bool) -> None:
     """Say what `predict` does to a text or an image that the export cannot do."""
-    steps = network.saved.preprocessing
+    steps, embedded = network.saved.preprocessing, network.saved.embedded
+    if embedded and embedded.precision == "int8":
+        note("Its backbone runs in float32, and `predict`'s in int8, so close calls may differ.")
     if network.inputs.kind == "text":
         text: Any = network.backbone
         cut = "Pass truncation=True to cut" if is_folder else "Its tokenizer cuts"

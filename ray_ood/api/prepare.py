@@ -8,7 +8,7 @@ from ray_ood.config.files import Overrides, one_line, parse_overrides
 from ray_ood.config.sections import EmbedSettings, ResourceSettings
 from ray_ood.data.dataset import Dataset, read_manifest
 from ray_ood.data.manifest import MANIFEST
-from ray_ood.data.pins import without_path
+from ray_ood.data.pins import without_paths
 from ray_ood.data.preparation import keep_preparation, preparation
 from ray_ood.data.preprocessing import Preprocessing
 from ray_ood.data.writer import check_target, write_dataset
@@ -224,10 +224,20 @@ def _prepare_own(name: str, source: Any, out: Location | None, given: dict[str, 
     return dataset.folder.uri
 
 
-def embed(data: Location, *, backbone: str, out: Location, max_tokens: int | None = None) -> str:
+def embed(
+    data: Location,
+    *,
+    backbone: str,
+    out: Location,
+    max_tokens: int | None = None,
+    image_size: int | None = None,
+    focus: str | None = None,
+    attention_backbone: str | None = None,
+    precision: str | None = None,
+) -> str:
     """Run a frozen backbone over a dataset, and write its features as a new dataset.
 
-    Finished chunks are cached, so the same call continues after an interruption.
+    Each row's features are cached, so an interrupted call continues, and only new rows cost time.
 
     Parameters
     ----------
@@ -239,6 +249,14 @@ def embed(data: Location, *, backbone: str, out: Location, max_tokens: int | Non
         The folder to write.
     max_tokens : int, optional
         The most tokens to read of each text.
+    image_size : int, optional
+        The side, in pixels, at which the backbone reads an image.
+    focus : {"tokens", "crop"}, optional
+        Embed the foreground: the most attended quarter of the patches, or a square about them.
+    attention_backbone : str, optional
+        The model whose attention finds the foreground. Default: "facebook/dinov2-small".
+    precision : {"auto", "float32", "float64", "bfloat16", "int8"}, optional
+        The backbone's arithmetic. Default: bfloat16 where the hardware has it, else float32.
 
     Returns
     -------
@@ -262,11 +280,12 @@ def embed(data: Location, *, backbone: str, out: Location, max_tokens: int | Non
     from ray_ood.backend.executor import choose_executor
     from ray_ood.models.embedding import Embedding
 
-    request = EmbedSettings.parse({"backbone": backbone, "max_tokens": max_tokens}, "")
-    embedding = Embedding(Dataset.open(Folder.at(data)), request.backbone, request.max_tokens)
+    asked = {"backbone": backbone, "max_tokens": max_tokens, "image_size": image_size}
+    asked |= {"focus": focus, "attention_backbone": attention_backbone, "precision": precision}
+    embedding = Embedding.of(Dataset.open(Folder.at(data)), EmbedSettings.parse(asked, ""))
     folder = Folder.at(out).as_private_as(data)
     dataset = embedding.write(folder, choose_executor(ResourceSettings()).embed)
-    options = {"backbone": without_path(backbone), "max_tokens": max_tokens}
+    options = without_paths(asked)[0]
     keep_preparation(folder, ["embed", "PREPARED"], options, preparation(Folder.at(data)))
     views = [f"{name} ({shape[0]})" for name, shape in dataset.manifest.inputs.views.items()]
     say(f"Wrote {dataset.folder}. Views, the default first: {', '.join(views)}.")

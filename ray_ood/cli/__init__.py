@@ -65,6 +65,24 @@ def embed(
     max_tokens: Annotated[
         int | None, option("N", "Truncate each text to this many tokens.", "read texts whole")
     ] = None,
+    image_size: Annotated[
+        int | None, option("N", "Read images at N by N pixels.", "the backbone's own size")
+    ] = None,
+    focus: Annotated[
+        str | None, option("FORM", "Embed each image's foreground, as `tokens` or as a `crop`.")
+    ] = None,
+    attention_backbone: Annotated[
+        str | None,
+        option("NAME", "The model whose attention finds the foreground.", "facebook/dinov2-small"),
+    ] = None,
+    precision: Annotated[
+        str | None,
+        option(
+            "NAME",
+            "float32, float64, bfloat16 or int8.",
+            "bfloat16 where the hardware has it, else float32",
+        ),
+    ] = None,
 ) -> None:
     """Compute a frozen backbone's features for a dataset."""
     ray_ood.embed(**given(locals()))

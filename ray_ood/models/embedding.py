@@ -40,6 +40,16 @@ Embed = Callable[["Embedding", Sequence[Block]], FeatureBlocks]
 
 # Of a row's length. Rounding in bfloat16 stays within it, and other weights do not.
 _SAME_FEATURES = 0.03
+_SETTINGS = ("precision", "image_size", "focus")
+
+
+def as_recorded(backbone: Backbone, record: Embedded, attending: Backbone | None) -> Backbone:
+    """The backbone with the record's settings. A focus needs the `attending` backbone too."""
+    if record.max_tokens:
+        backbone.architecture["max_tokens"] = record.max_tokens
+    if record.image_size:
+        backbone.architecture["size"] = [record.image_size] * 2
+    return Focused(backbone, attending, record.focus) if attending and record.focus else backbone
 
 
 def embed_blocks(
@@ -88,6 +98,16 @@ class Embedding:
         given = embed.model_dump(exclude_none=True) | {"attention_backbone": embed.attending}
         return cls(dataset, **given)
 
+    @classmethod
+    def like(
+        cls, record: Embedded, dataset: Dataset, name: str, attending: str | None
+    ) -> "Embedding":
+        """Gives other rows the features that `record` describes. A folder may have a new name."""
+        pins = {name: record.pin}
+        pins |= {attending: record.attending.pin} if attending and record.attending else {}
+        settings = record.model_dump(include={"max_tokens", *_SETTINGS})
+        return cls(replace(dataset, pins=pins), name, attention_backbone=attending, **settings)
+
     @cached_property
     def _attending(self) -> "Embedding | None":
         name = self.attention_backbone
@@ -95,13 +115,9 @@ class Embedding:
 
     def load_backbone(self) -> Backbone:
         backbone = load_backbone(self.backbone, self.dataset.manifest.inputs.kind, pin=self.pin)
-        if self.max_tokens:
-            backbone.architecture["max_tokens"] = self.max_tokens
-        if self.image_size:
-            backbone.architecture["size"] = [self.image_size] * 2
-        if self.focus and self._attending:
-            return Focused(backbone, self._attending.load_backbone(), self.focus)
-        return backbone
+        return as_recorded(
+            backbone, self.record, self._attending and self._attending.load_backbone()
+        )
 
     def frozen(self, gpus: float) -> FrozenBackbone:
         return FrozenBackbone(self.load_backbone(), pick_device(gpus), self.precision)
@@ -244,7 +260,7 @@ class Embedding:
         made_by = pin.sha256 or there.origin.get("backbone")
         is_same = made_by in (again.pin.sha256 or self.backbone, self.backbone)
         made = there.embedded or self.record
-        is_same &= (made.focus, made.precision) == (self.focus, self.precision)
+        is_same &= all(getattr(made, key) == getattr(self, key) for key in _SETTINGS)
         if not is_same or (there.name, origin) != (manifest.name, manifest.origin):
             raise taken(out)
         return again

@@ -12,7 +12,10 @@ from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
 from typing import Any
 
+import numpy as np
+
 from ray_ood.data.dataset import Dataset
+from ray_ood.data.manifest import FOCUS_MASK
 from ray_ood.data.preparation import preparation
 from ray_ood.evaluation.anonymity import shareable_labels
 from ray_ood.evaluation.support import unmeasured
@@ -23,6 +26,7 @@ from ray_ood.runs.run import Run
 
 FORMAT = 1
 ABOUT = "about.json"
+_FOCUS_EXAMPLES = 12
 
 
 def command_line(
@@ -64,6 +68,17 @@ def _versions(names: Iterable[str]) -> dict[str, str]:
     return versions
 
 
+def _kept_patches(dataset: Dataset) -> list[dict[str, Any]]:
+    if FOCUS_MASK not in dataset.manifest.inputs.views:
+        return []
+    rows = np.unique(np.linspace(0, dataset.rows("train") - 1, _FOCUS_EXAMPLES).astype(int))
+    masks = dataset.viewed(FOCUS_MASK).inputs("train", rows).astype(int)
+    return [
+        {"row_id": row, "kept": "".join(map(str, mask))}
+        for row, mask in zip(rows.tolist(), masks.tolist(), strict=True)
+    ]
+
+
 @dataclass(frozen=True)
 class About:
     # As in `results.json`.
@@ -81,6 +96,8 @@ class About:
     has_attributes: bool = True
     # The names of the run's folds.
     folds: list[str] = field(default_factory=list)
+    # With a focus, a few training rows: each `row_id`, and a digit for each patch, 1 if `kept`.
+    focus: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def of(cls, experiment: Experiment, dataset: Dataset, source: Dataset) -> "About":
@@ -101,6 +118,7 @@ class About:
             prepared_with=preparation(source.folder),
             packages=dict(_packages()),
             has_attributes=bool(manifest.splits["train"].known["attribute"]),
+            focus=_kept_patches(dataset),
         )
 
     def write(self, run: Run, command: str | None) -> None:

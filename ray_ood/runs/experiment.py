@@ -278,8 +278,10 @@ def _refuse_left_out_backbone(document: Mapping[str, Any], studies: list[Study])
     names = {
         f"{key}.backbone": mapping(document.get(key), key).get("backbone") for key in _EMBEDDERS
     }
+    attending = mapping(document.get("embed"), "embed").get("attention_backbone")
     for key, name in [
         *names.items(),
+        ("embed.attention_backbone", attending),
         *(("model.name", s.fixed.get("model.name")) for s in studies),
     ]:
         if name == LOCAL:

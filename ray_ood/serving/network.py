@@ -1,12 +1,14 @@
 """A saved model, behind the frozen backbone whose features it was trained on, if there was one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 
-from ray_ood.config.sections import Precision
-from ray_ood.data.manifest import Embedded, Inputs
+from ray_ood.config.sections import FrozenPrecision
+from ray_ood.data.manifest import JOIN, Embedded, Inputs
 from ray_ood.datasets import BENCHMARKS, read_benchmark
 from ray_ood.errors import UserError
 from ray_ood.io.events import note
@@ -16,6 +18,7 @@ from ray_ood.models.backbones.base import Backbone, FrozenBackbone, to_device
 from ray_ood.models.backbones.locating import locate_backbone
 from ray_ood.models.classifier import Pretrained
 from ray_ood.models.description import DESCRIPTION, FORMAT
+from ray_ood.models.embedding import as_recorded
 from ray_ood.models.hardware import autocast, device_for, pick_device, usable_gpus
 from ray_ood.models.saving import SavedModel, load_model
 from ray_ood.runs import WINNER, WINNER_FORMAT
@@ -32,7 +35,7 @@ class Network:
     saved: SavedModel
     inputs: Inputs
     frozen: Backbone | None
-    precision: Precision
+    precision: FrozenPrecision
 
     @classmethod
     def load(
@@ -69,14 +72,27 @@ class Network:
         """How many rows to hand to `logits` at a time."""
         return _EMBEDDING_ROWS.get(self.inputs.kind, 4096)
 
+    def viewed(self, views: Mapping[str, np.ndarray]) -> np.ndarray:
+        """What the head reads, of all the views of some rows."""
+        return np.hstack([views[name] for name in self.view.split(JOIN)])
+
+    @cached_property
+    def _device(self) -> torch.device:
+        gpus = 0 if self.inputs.kind == "features" else usable_gpus()
+        return device_for(pick_device(gpus), self.precision)
+
+    @cached_property
+    def embedder(self) -> FrozenBackbone:
+        """The frozen backbone, running as it did when the model was trained."""
+        assert self.frozen is not None
+        return FrozenBackbone(self.frozen, self._device, self.precision)
+
     @torch.no_grad()
     def logits(self, inputs: np.ndarray) -> np.ndarray:
-        gpus = 0 if self.inputs.kind == "features" else usable_gpus()
-        device, precision = device_for(pick_device(gpus), self.precision), self.precision
-        if self.frozen is not None:
-            inputs = FrozenBackbone(self.frozen, device, precision)(inputs)[self.view]
-            precision = "float32"
-            if inputs.shape[1:] != self.saved.inputs.views[self.view]:
+        device, precision = self._device, self.precision
+        if self.frozen is not None or precision == "int8":
+            inputs, precision = self.viewed(self.embedder(inputs)), "float32"
+            if inputs.shape[1:] != self.saved.inputs.shape(self.view):
                 raise UserError("The backbone is not the one that this model was trained on.")
         model, size = self.saved.classifier.to(device), _SCORING_ROWS[self.saved.inputs.kind]
         with autocast(device, precision):
@@ -102,6 +118,5 @@ def _of_a_benchmark(folder: Folder) -> Embedded | None:
 def _load_frozen(embedded: Embedded, model: Folder, moved: Location | None) -> Backbone:
     name = locate_backbone(embedded.backbone, embedded.pin, model, moved)
     backbone = load_backbone(name, embedded.inputs.kind, pin=embedded.pin)
-    if embedded.max_tokens:
-        backbone.architecture["max_tokens"] = embedded.max_tokens
-    return backbone
+    attending = embedded.attending and _load_frozen(embedded.attending, model, None)
+    return as_recorded(backbone, embedded, attending)

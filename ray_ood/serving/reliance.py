@@ -1,20 +1,20 @@
 """How many of a run's saved models' predictions change when a cue is taken away."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pyarrow.compute as pc
 
 from ray_ood.data.arrays import from_arrow
+from ray_ood.data.manifest import Embedded
 from ray_ood.data.pins import LOCAL, RunPins
 from ray_ood.data.samplers import generator
 from ray_ood.groups.cues.base import Altered, Cue, Sample
 from ray_ood.io.storage import Folder, Location
 from ray_ood.models.backbones.base import FrozenBackbone
 from ray_ood.models.embedding import Embedding
-from ray_ood.models.hardware import device_for, pick_device, usable_gpus
 from ray_ood.models.saving import load_model
 from ray_ood.runs.records import LOGITS
 from ray_ood.runs.run import Run
@@ -53,25 +53,27 @@ class Models:
 
     @cached_property
     def _frozen(self) -> FrozenBackbone:
-        whole = Network.load(self.run.winner(self.studies[0]), self.backbone, self.trust_code)
-        assert whole.frozen is not None
-        device = device_for(pick_device(usable_gpus()), whole.precision)
-        return FrozenBackbone(whole.frozen, device, whole.precision)
+        winner = self.run.winner(self.studies[0])
+        return Network.load(winner, self.backbone, self.trust_code).embedder
 
     def features(self) -> dict[str, np.ndarray]:
         """The frozen backbone's features of the sample's images, which the cache usually has."""
         dataset, embedded = self.sample.dataset, self._networks[self.studies[0]].saved.embedded
         if embedded is None or dataset.manifest.inputs.kind not in ("images", "pixels"):
             return {}
-        name = Folder.at(self.backbone).uri if self.backbone else embedded.backbone
-        if embedded.sha256:
+        attending = embedded.attending
+        if embedded.sha256 or (attending and attending.sha256):
             _ = self._frozen  # Refuses a folder that is gone, or holds other files.
-        if name == LOCAL:
-            name = RunPins.read(self.run.folder).folder_of(embedded.sha256 or "") or name
-        pinned = replace(dataset, pins={name: embedded.pin})
-        embedding = Embedding(pinned, name, embedded.max_tokens, embedded.precision)
+        name = Folder.at(self.backbone).uri if self.backbone else self._named(embedded)
+        embedding = Embedding.like(embedded, dataset, name, attending and self._named(attending))
         parts = [embedding.features(split, rows) for split, rows in self.sample.ids.items()]
         return {view: np.concatenate([part[view] for part in parts]) for view in parts[0]}
+
+    def _named(self, embedded: Embedded) -> str:
+        """The backbone's name, or the folder that the run has recorded for it."""
+        if embedded.backbone != LOCAL:
+            return embedded.backbone
+        return RunPins.read(self.run.folder).folder_of(embedded.sha256 or "") or LOCAL
 
     def _decided(self, name: str, logits: np.ndarray, places: np.ndarray) -> np.ndarray:
         attribute = None if self.attribute is None else self.attribute[places]
@@ -99,7 +101,7 @@ class Models:
         return {
             name: self._decided(
                 name,
-                network.logits(inputs[network.view] if isinstance(inputs, Mapping) else inputs),
+                network.logits(network.viewed(inputs) if isinstance(inputs, Mapping) else inputs),
                 places,
             )
             for name, network in self._networks.items()

@@ -41,7 +41,7 @@ def test_images_get_named_views_and_an_interrupted_embedding_continues(
     cache, write = Embedding(dataset, vit).cache, Folder.write
 
     def interrupted(folder, name, content):
-        if folder == cache and len(cache.names()) == 2:
+        if folder == cache and sum(n.endswith(".safetensors") for n in cache.names()) == 2:
             raise KeyboardInterrupt
         write(folder, name, content)
 

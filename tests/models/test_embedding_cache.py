@@ -128,7 +128,8 @@ def test_image_features_of_version_1_are_taken_over_only_if_they_still_hold(tmp_
     earlier = Embedding(replace(dataset, pins={vit: Pin(sha256=folder_sha256(vit, 1))}), vit)
     expected = features(earlier.write())
     for factor, embeds_again in ((1, False), (-1, True)):
-        for file in files_in(earlier.cache.uri):  # Without a checksum, as that release wrote them.
+        # Without a checksum, as that release wrote them.
+        for file in Path(earlier.cache.uri).glob("*.safetensors"):
             views = safetensors.numpy.load_file(file)
             safetensors.numpy.save_file({name: factor * v for name, v in views.items()}, file)
         capsys.readouterr()

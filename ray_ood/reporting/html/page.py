@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,7 +10,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageChops
 
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.manifest import MANIFEST
@@ -33,6 +34,8 @@ from ray_ood.runs.records import best_record
 
 _MISTAKES, _SIDE, _LONGEST_TEXT = 12, 160, 600
 _LEADERS = 10
+# Of 255.
+_DIMMED = 64
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,10 @@ def open_examples(report_data: ReportData, data: Location | None) -> Dataset:
     return dataset
 
 
-def example(dataset: Dataset, split: str, row: int, name: str, caption: str = "") -> Example:
+def example(
+    dataset: Dataset, split: str, row: int, name: str, caption: str = "", kept: str = ""
+) -> Example:
+    """`kept` has a digit for each of an image's patches. Those with a 0 are dimmed."""
     kind = dataset.manifest.inputs.kind
     if kind == "features":
         return Example(name, caption)
@@ -70,6 +76,12 @@ def example(dataset: Dataset, split: str, row: int, name: str, caption: str = ""
     channels = inputs.repeat(3, 0) if len(inputs) == 1 else np.pad(inputs, [(0, 1), (0, 0), (0, 0)])
     image, file = Image.fromarray(channels[:3].transpose(1, 2, 0)), io.BytesIO()
     image.thumbnail((_SIDE, _SIDE))
+    if kept and (side := math.isqrt(len(kept))) ** 2 == len(kept):
+        shades = np.array([255 if digit == "1" else _DIMMED for digit in kept], np.uint8)
+        mask = Image.fromarray(shades.reshape(side, side)).resize(
+            image.size, Image.Resampling.NEAREST
+        )
+        image = ImageChops.multiply(image, mask.convert("RGB"))
     form = "jpeg" if kind == "images" else "png"
     image.save(file, form)
     return Example(
@@ -217,7 +229,10 @@ def _rows(report_data: ReportData, data: Dataset | None) -> dict[str, Any]:
         if not data:
             return []
         names = data.columns("train", ["name"])["name"]
-        return [example(data, "train", r["row_id"], names[r["row_id"]].as_py()) for r in rows]
+        return [
+            example(data, "train", r["row_id"], names[r["row_id"]].as_py(), kept=r.get("kept", ""))
+            for r in rows
+        ]
 
     inferred = []
     for kind, summary in report_data.results.get("inferred", {}).items():
@@ -229,4 +244,9 @@ def _rows(report_data: ReportData, data: Dataset | None) -> dict[str, Any]:
     # `diagnose` hands over no test rows.
     wrong = mistakes(best, data) if best and data and "test" in data.manifest.splits else None
     section = diagnosis.section(report_data, data, example)
-    return {"inferred": inferred, "mistakes": wrong, "diagnosis": section}
+    return {
+        "inferred": inferred,
+        "mistakes": wrong,
+        "diagnosis": section,
+        "focus": shown(report_data.about.focus),
+    }

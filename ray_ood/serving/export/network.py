@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ray_ood.data.manifest import JOIN
 from ray_ood.data.preprocessing import Preprocessing
 from ray_ood.errors import UserError
 from ray_ood.models.backbones.base import to_device
@@ -46,11 +47,15 @@ class ExportedNetwork(Network):
     @property
     def library(self) -> str | None:
         """The library that could load it as a classifier of its own."""
-        return self.backbone.LIBRARY if self.backbone else None
+        return self.backbone.LIBRARY if self.backbone and JOIN not in self.view else None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.inputs.views[self.inputs.default_view if self.backbone else self.view]
+        return self.inputs.shape(None if self.backbone else self.view)
+
+    def joined(self, views: dict[str, Tensor]) -> Tensor:
+        """As `viewed`, for a graph."""
+        return torch.cat([views[name] for name in self.view.split(JOIN)], 1)
 
     def on_features(self, features: Tensor) -> Tensor:
         """The logits, from the backbone's view; with no backbone, from the inputs."""
@@ -100,7 +105,7 @@ class ExportedNetwork(Network):
     def probe_logits(self) -> np.ndarray:
         batch = to_device(self.probe, torch.device("cpu"))
         with torch.no_grad():
-            features = self.frozen(batch)[self.view] if self.frozen else batch
+            features = self.joined(self.frozen(batch)) if self.frozen else batch
             return np.asarray(self.saved.classifier(features).numpy())
 
     def agrees(self, logits: np.ndarray) -> bool:

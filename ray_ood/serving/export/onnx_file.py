@@ -46,9 +46,9 @@ class _Modules(nn.Module):
         features = inputs[0]
         if self.whole.inputs.kind == "text":
             tokens = dict(zip(self.names, inputs, strict=True))
-            features = self.backbone.views(tokens)[self.whole.view]
+            features = self.whole.joined(self.backbone.views(tokens))
         elif self.backbone is not None:
-            features = self.backbone(features)[self.whole.view]
+            features = self.whole.joined(self.backbone(features))
         return features if isinstance(self.classifier, Forest) else self.whole.on_features(features)
 
 
