@@ -74,7 +74,7 @@ def _trees(saved: ModelDescription, arrays: Arrays) -> Logits | None:
 
 def _head(saved: ModelDescription, arrays: Arrays) -> Logits | None:
     settings, inputs = saved.settings, saved.data.inputs
-    (width,) = inputs.views[settings.view or inputs.default_view]
+    (width,) = inputs.shape(settings.view)
     hidden = [settings.width] * settings.depth if settings.name == "mlp" else []
     shapes: dict[str, tuple[int, ...]] = {"encoder.shift": (width,), "encoder.scale": (width,)}
     for layer, (reads, gives) in enumerate(
