@@ -15,6 +15,7 @@ from ray_ood.data.labels import Labels
 from ray_ood.evaluation.positives import positive_class
 from ray_ood.evaluation.support import MEASURABLE_ROWS, Support
 from ray_ood.training.family import family_of
+from ray_ood.training.study import partial_rate
 
 _FROZEN = {"images": "facebook/dinov2-small", "text": "sentence-transformers/all-MiniLM-L6-v2"}
 _FINE_TUNED = {"images": "facebook/dinov2-small", "text": "distilbert/distilbert-base-uncased"}
@@ -105,11 +106,13 @@ def on_trees(dataset: Dataset, overrides: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _fine_tuning() -> dict[str, Any]:
+def _fine_tuning(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    part = {key: overrides.get(f"model.{key}") for key in ("train_layers", "lora")}
     return {
+        "model": {"name": name} | {key: value for key, value in part.items() if value},
         "optimizer": {
             "name": "adamw",
-            "lr": _span(2e-6, 5e-5, 1e-5),
+            "lr": partial_rate(overrides) or _span(2e-6, 5e-5, 1e-5),
             "weight_decay": _span(1e-3, 1, 0.01),
             "schedule": "linear",
         },
@@ -132,12 +135,14 @@ def choose_model(dataset: Dataset, gpus: int, overrides: Mapping[str, Any]) -> C
         return Choice(sections, f"{TREES}, as asked")
     manifest, rows = dataset.manifest, dataset.rows("train")
     kind = manifest.inputs.kind
+    if kind in _FROZEN and not (name or backbone) and partial_rate(overrides):
+        name = (_FINE_TUNED if gpus else _FROZEN)[kind]
     if kind in _FROZEN and not (name or backbone) and gpus and rows >= _ROWS_TO_FINE_TUNE:
         name = _FINE_TUNED[kind]
         reason = f"{name}, fine-tuned, since there is a GPU and there are {rows:,} training rows"
-        return Choice({"model": {"name": name}, **_fine_tuning()}, reason)
+        return Choice(_fine_tuning(name, overrides), reason)
     if name and name not in OWN_MODELS and not is_plugin(name) and not backbone:
-        return Choice({"model": {"name": name}, **_fine_tuning()}, f"{name}, fine-tuned")
+        return Choice(_fine_tuning(name, overrides), f"{name}, fine-tuned")
     if kind != "features" and (backbone or (kind in _FROZEN and name in (None, *HEADS))):
         model, reason = {"name": name or "linear"}, "as asked"
         if backbone is None:

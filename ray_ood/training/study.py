@@ -193,8 +193,7 @@ def parse_studies(
         if section == "model" and run_code and "name" in values:
             values["name"] = _pinned(values["name"], plugins, copies)
         if section == "optimizer" and "lr" not in values and _fine_tunes(written):
-            rates = (rate for key, rate in _PARTIAL_RATES.items() if written.get(key))
-            values["lr"] = next(rates, _FINE_TUNING_RATE)
+            values["lr"] = partial_rate(written) or _FINE_TUNING_RATE
         written |= {f"{section}.{k}": v for k, v in _with_ranges(kind, values, section).items()}
     config, search = _config(method, plugins), StudySearch()
     if _has_own_search(own, config):
@@ -297,6 +296,11 @@ def mapping(value: object, where: str) -> Mapping[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise UserError(f"'{where}' must hold keys and values, not {value!r}.")
     return value or {}
+
+
+def partial_rate(written: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The range of the learning rate, if these dotted keys fine-tune only a part of a backbone."""
+    return next((dict(rate) for key, rate in _PARTIAL_RATES.items() if written.get(key)), None)
 
 
 def _fine_tunes(written: Params) -> bool:

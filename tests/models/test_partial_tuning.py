@@ -25,10 +25,13 @@ from ray_ood.models.backbones.base import to_device
 from ray_ood.models.backbones.partial import PartialTuning
 from ray_ood.models.classifier import build_classifier
 from ray_ood.models.saving import load_model
+from ray_ood.runs.experiment import Experiment
+from ray_ood.search.plan import Plan
 from ray_ood.training.family import TorchFamily
 from ray_ood.training.loop import JobContext
 from ray_ood.training.partial_tuning import fit_head, sample_by_class
-from tests.models.tiny import IMAGE, make_encoder, make_pixels, save
+from ray_ood.training.study import parse_studies
+from tests.models.tiny import IMAGE, make_decoder, make_encoder, make_pixels, save
 from tests.support import assert_same, make_text, make_trial, tune_here, weights
 
 pytestmark = pytest.mark.slow
@@ -112,6 +115,25 @@ def test_the_last_layers_train_on_cached_outputs_with_the_same_gradients(
     calls.clear()
     assert_same(gradients(), plain)
     assert len(store) == 3 and not calls
+
+
+@pytest.mark.parametrize("name", ["gpt2", "timm/test_vit", "torchvision/resnet18"])
+def test_every_adapter_learns_and_merging_changes_no_view(name, tmp_path):
+    kind = "pixels" if "/" in name else "text"
+    tuning = tuned(name if "/" in name else make_decoder(tmp_path), kind, lora=2)
+    backbone = tuning.backbone.double().eval()
+    inputs = torch.randint(256, (2, 3, 16, 16), dtype=torch.uint8)
+    if kind == "text":
+        inputs = np.array([["good"], ["the bad film"]], dtype=object)
+    before, adapters = backbone(inputs), [p for p in backbone.parameters() if p.requires_grad]
+    for adapter in adapters:
+        torch.nn.init.normal_(adapter, std=0.05)
+    adapted, view = backbone(inputs), next(iter(before))
+    assert not torch.allclose(adapted[view], before[view])
+    assert all(g.any() for g in torch.autograd.grad(adapted[view].sin().sum(), adapters))
+    tuning.merge()
+    assert not any("peft" in type(module).__module__ for module in backbone.modules())
+    assert_same(backbone(inputs), adapted, 1e-6)
 
 
 def test_layers_that_hand_on_more_than_their_output_are_not_skipped(tmp_path):
@@ -216,6 +238,15 @@ def test_a_search_is_predicted_and_exported_with_its_local_backbone(bert, text, 
     # An export is compared with the winner before it is written.
     ray_ood.export(run, out=tmp_path / "out", format="transformers", backbone=moved)
     assert not any("lora" in name for name in weights(tmp_path / "out"))
+
+
+@pytest.mark.parametrize(("key", "rate"), [("train_layers", 5e-5), ("lora", 3e-4)])
+def test_the_key_alone_chooses_a_backbone_and_a_higher_rate(key, rate, text):
+    (study, *_) = Experiment.load(Plan.choose(text, 0, {f"model.{key}": 2}).document).studies
+    planned = study.trial({})
+    assert planned.model.is_partly_tuned and getattr(planned.model, key) == 2
+    (written,) = parse_studies("erm", {"model": {"name": "my/encoder", key: 2}}, {})
+    assert planned.optimizer.lr == written.trial({}).optimizer.lr == rate
 
 
 def test_what_cannot_work_is_refused(bert, tmp_path, monkeypatch):
