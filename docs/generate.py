@@ -13,6 +13,7 @@ from typer.main import get_command
 
 from ray_ood.cli import app
 from ray_ood.config import sections
+from ray_ood.config.folds import FoldSettings
 from ray_ood.config.settings import Settings
 from ray_ood.training.study import InferenceSettings
 
@@ -23,6 +24,7 @@ SECTIONS: dict[str, type[Settings]] = {
     "optimizer": sections.OptimizerSettings,
     "training": sections.TrainingSettings,
     "search": sections.SearchSettings,
+    "folds": FoldSettings,
     "inference": InferenceSettings,
     "decision": sections.DecisionSettings,
     "resources": sections.ResourceSettings,
@@ -102,6 +104,11 @@ MEANINGS = {
     "(judging.md#when-validation-cannot-choose) on validation.",
     "search.pack": "Train small trials together in [packs](speed.md#packs).",
     "search.hours": "The [time budget](continuing.md#time) of each command.",
+    "folds.by": "`environment` makes each environment the test split of one [fold](folds.md).",
+    "folds.count": "Cross-validate with this many folds. With `by`, each has whole environments.",
+    "folds.select": "[How a fold chooses its winner](folds.md#selection): `training_domain` or "
+    "`leave_one_domain_out`.",
+    "folds.validation": "The share of a fold's other rows that it validates on.",
     "inference.view": "The view from which groups are inferred. If unset, `mean_patch` where it "
     "exists, and otherwise the first study's view.",
     "inference.backbone": "The frozen backbone that gives those views, if the experiment has no "

@@ -222,13 +222,15 @@ def folds_of(overrides: Mapping[str, Any]) -> FoldSettings | None:
 
 
 def suited_to_folds(methods: Choice, folds: FoldSettings, dataset: Dataset) -> Choice:
-    """V-REx needs two environments in every training, whichever are left out of it."""
-    studies = methods.sections["methods"]
+    """A method that compares environments needs two in every training, whichever are left out."""
+    studies = {k: v for k, v in methods.sections["methods"].items() if k not in ("vrex", "erm")}
+    reason = "a fold trains on too few environments to compare them"
     if (folds.count or len(dataset.manifest.environments)) > 2 + folds.leaves_one_out:
-        return methods
-    names = [name for name in studies if name != "vrex"]
-    reason = f"{', '.join(names)}, since a fold has too few environments to compare"
-    return Choice({"methods": {name: studies[name] for name in names}}, reason)
+        studies.pop("rcsv_u", None)
+        studies |= {name: {} for name in ("group_dro", "vrex", "mixup") if name not in studies}
+        reason = "each fold trains on several environments"
+    studies["erm"] = {}
+    return Choice({"methods": studies}, f"{', '.join(studies)}, since {reason}")
 
 
 def suited_to_trees(methods: Choice, overrides: Mapping[str, Any]) -> Choice:
