@@ -95,6 +95,8 @@ def test_the_saved_model_knows_every_site_and_the_other_commands_work(run, data,
     ray_ood.report(out, out=tmp_path / "report")
     assert tune(data, tmp_path / "new", dry_run=True)["studies"]["erm"]["trials"] == 2 * 4
     assert not (out / ".ray-ood-folds").exists()
+    with pytest.raises(UserError, match="is a fold, which keeps no dataset"):
+        ray_ood.diagnose(out / "folds/east")
     with pytest.raises(UserError, match="cannot be continued: folds was"):
         tune(data, out, {"folds": None})
 

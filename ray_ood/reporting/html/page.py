@@ -29,6 +29,7 @@ from ray_ood.reporting.remarks import cautions, largest_groups, remarks, unseen_
 from ray_ood.reporting.report_data import LEVELS, ReportData, Standings, Winner, run_names
 from ray_ood.reporting.terminal.metrics import fairness_remarks
 from ray_ood.reporting.terminal.tables import MOST_GROUPS, percent
+from ray_ood.runs.folds import refuse_rows_of_fold
 from ray_ood.runs.leaderboard import leaderboard, shown_score, spelt
 from ray_ood.runs.records import best_record
 
@@ -50,6 +51,7 @@ class Example:
 
 def open_examples(report_data: ReportData, data: Location | None) -> Dataset:
     """The run's data as it was before any embedding."""
+    refuse_rows_of_fold(report_data.run)
     source, run = report_data.about.source or {}, report_data.run.folder
     if not data and not (source and Folder.at(source["folder"]).has(MANIFEST)):
         raise UserError(f"The examples need the prepared dataset of {run}. Name it with --data.")
