@@ -33,6 +33,8 @@ class SpuriousVariation(Method):
         class_weights: Literal["train", "uniform"] = "train"
         risk_sampler: SamplerName = "uniform"
         sampler: SamplerName = "group_balanced"
+        # `zero` is line 5 read literally. It suits data with far more groups than a batch has rows.
+        absent_groups: Literal["skip", "zero"] = "skip"
 
     PACKED = ("lambda_", "rho", "gamma")
 
@@ -66,6 +68,21 @@ class SpuriousVariation(Method):
     def penalty(self, losses: Tensor, step: Step) -> Tensor:
         raise NotImplementedError
 
+    def group_penalty(self, losses: Tensor, step: Step) -> Tensor:
+        """The sum over k and z of p_k w[k,z] L[k,z]. An absent group sits out, or has L = 0."""
+        shape = (len(self.class_shares), len(self.seen) // len(self.class_shares))
+        label, attribute = (codes[step.parts["penalty"]] for codes in (step.label, step.attribute))
+        group = torch.where(attribute < 0, -1, label * shape[1] + attribute)
+        means, sizes = cell_means(losses, group, len(self.seen))
+        counted = (sizes > 0) | (self.config.absent_groups == "zero")
+        self.track(slice(None), means, counted)
+        weights = spread_weights(
+            self.average.unflatten(-1, shape),
+            counted.view(shape),
+            self.rho[..., None, None],
+        )
+        return (means * (weights * self.class_shares.unsqueeze(-1)).flatten(-2)).sum(-1)
+
     @torch.no_grad()
     def track(self, entries: Tensor | slice, losses: Tensor, visited: Tensor) -> None:
         """Line 10, for those of `entries` that were `visited`: A <- (1 - gamma) A + gamma L.
@@ -81,28 +98,12 @@ class SpuriousVariation(Method):
 class RCSV(SpuriousVariation):
     """Penalises the gap between the groups' losses within each class (Algorithm 2)."""
 
-    class Config(SpuriousVariation.Config):
-        # `zero` is line 5 read literally. It suits data with far more groups than a batch has rows.
-        absent_groups: Literal["skip", "zero"] = "skip"
-
     def __init__(self, configs: Sequence[Settings], task: Task) -> None:
-        self.shape = (len(task.labels.classes), len(task.labels.attributes))
-        super().__init__(configs, task, self.shape[0] * self.shape[1])
+        super().__init__(configs, task, len(task.labels.classes) * len(task.labels.attributes))
 
     @classmethod
     def needs(cls, config: Any) -> set[str]:
         return {"attribute"} | super().needs(config)
 
     def penalty(self, losses: Tensor, step: Step) -> Tensor:
-        """The sum over k and z of p_k w[k,z] L[k,z]. An absent group sits out, or has L = 0."""
-        label, attribute = (codes[step.parts["penalty"]] for codes in (step.label, step.attribute))
-        group = torch.where(attribute < 0, -1, label * self.shape[1] + attribute)
-        means, sizes = cell_means(losses, group, len(self.seen))
-        counted = (sizes > 0) | (self.config.absent_groups == "zero")
-        self.track(slice(None), means, counted)
-        weights = spread_weights(
-            self.average.unflatten(-1, self.shape),
-            counted.view(self.shape),
-            self.rho[..., None, None],
-        )
-        return (means * (weights * self.class_shares.unsqueeze(-1)).flatten(-2)).sum(-1)
+        return self.group_penalty(losses, step)

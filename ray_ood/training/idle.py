@@ -12,7 +12,8 @@ from ray_ood.training.trial import TrialConfig
 
 # In these methods, a setting with this value turns the other settings off.
 _SWITCHES: list[tuple[tuple[str, ...], str, object, tuple[str, ...]]] = [
-    (("rcsv", "rcsv_u"), "lambda", 0, ("rho", "gamma", "absent_groups", "quantile")),
+    (("rcsv", "rcsv_u"), "lambda", 0, ("rho", "gamma", "absent_groups")),
+    (("rcsv_u",), "tails", "loss", ("view",)),
     (("group_dro",), "eta", 0, ("adjustment",)),
     (("jtt",), "weight", 1, ("first",)),
     (("ail",), "adversarial", False, ("adversary_steps", "adversary_lr", "adversary_slow_lr")),
@@ -68,8 +69,11 @@ def _of_method(trial: TrialConfig) -> Iterator[tuple[str, str]]:
     for methods, switch, off, keys in _SWITCHES:
         if method in methods and settings[switch] == off:
             yield from ((key, f"{switch} is {str(off).lower()}") for key in keys)
-    if method == "rcsv_u" and settings["quantile"]:
-        yield "rho", "a quantile above 0 takes its place"
+    if method == "rcsv_u" and settings["tails"] == "loss":
+        if settings["quantile"]:
+            yield "rho", "a quantile above 0 takes its place"
+        if not settings["lambda"]:
+            yield "quantile", "lambda is 0"
     if method in ("dfr", "afr") and settings["start"]:
         reason = f"it is for the first stage, which the model of {settings['start']} replaces"
         yield from ((key, reason) for key in _FIRST_STAGE_AND_OPTIMIZER)

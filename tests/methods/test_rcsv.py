@@ -10,10 +10,15 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 from ray_ood.data.labels import Labels
+from ray_ood.errors import UserError
+from ray_ood.io.storage import Folder
 from ray_ood.methods import METHODS
 from ray_ood.methods.base import Task
+from ray_ood.methods.rcsv_u import centroid_tails
 from ray_ood.methods.step import Step
-from tests.support import assert_same
+from ray_ood.training.contract.checks import CHECKS
+from ray_ood.training.contract.subject import Subject
+from tests.support import assert_same, make_loop, make_trial
 
 CLASSES, ATTRIBUTES, ROWS, SIZE = 3, 3, 30, 8
 LABELS = Labels(
@@ -132,3 +137,56 @@ def test_uniform_class_weights_apply_to_both_terms():
 def test_only_rcsv_is_handed_the_attribute():
     assert make("rcsv_u").task.labels.attribute is None
     assert make("rcsv").task.labels.attribute is not None
+
+
+def test_where_absent_rows_count_as_zero_rcsv_u_penalises_each_classs_worst_loss():
+    rows = np.array([0, 1, 2, 0, 1, 15])
+    method = make("rcsv_u", absent_groups="zero", gamma=0.9, **{"lambda": 1})
+    loss = loss_of(method, rows, logits_with_losses(rows, [1, 2, 3, 9, 5, 7]))
+    assert loss.item() == pytest.approx(2 + 0.5 * 9 + 0.3 * 7)
+    # Row 0 is absent now, but its average of 0.9 is still the highest of its class.
+    rows = np.array([0, 1, 2, 2, 3, 15])
+    loss = loss_of(method, rows, logits_with_losses(rows, [1, 2, 3, 0.5, 0.7, 4]))
+    assert loss.item() == pytest.approx(2 + 0.3 * 4)
+
+
+def test_a_tail_holds_the_rows_that_lie_furthest_towards_another_class():
+    # The means are -3 and 6. Row 0 is far from its own, but away from the other; class 1 is empty.
+    vectors = torch.tensor([-20.0, -1, 0, 2, 4, 3, 6, 9]).unsqueeze(-1)
+    label = torch.tensor([0] * 5 + [2] * 3)
+    assert centroid_tails(vectors, label, 0.4).nonzero().flatten().tolist() == [3, 4, 5, 6]
+    assert centroid_tails(vectors, label, 0.01).nonzero().flatten().tolist() == [4, 5]
+
+
+CENTROIDS = {"tails": "centroids", "quantile": 0.1, "risk_sampler": "class_balanced"}
+
+
+def test_centroid_tails_find_the_minority_without_the_attribute_and_draw_it_often(features):
+    loop = make_loop(make_trial("rcsv_u", **CENTROIDS), features)
+    loop.run()
+    method, labels = loop.learner.method, features.labels("train")
+    assert method.task.labels.attribute is None
+    in_tail, minority = method.in_tail.numpy(), labels.attribute != labels.label
+    assert minority[in_tail].mean() > 4 * minority.mean()
+    drawn = np.stack([step.rows for step, _ in loop.batches(0, range(20))])
+    for part in np.split(drawn, 2, axis=1):
+        assert in_tail[part].mean() == pytest.approx(0.5, abs=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", ["resumes exactly", "packs without change"])
+@pytest.mark.parametrize("settings", [CENTROIDS, {"absent_groups": "zero"}])
+def test_the_other_forms_of_rcsv_u_resume_and_pack(settings, check, tmp_path):
+    assert CHECKS[check](Subject.of("rcsv_u", settings, Folder.at(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tails": "centroids"}, "needs a quantile above 0"),
+        ({"absent_groups": "zero", "quantile": 0.1}, "would rank absent rows"),
+    ],
+)
+def test_settings_of_rcsv_u_that_contradict_each_other_are_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        make("rcsv_u", **settings)

@@ -141,6 +141,8 @@ def test_every_method_takes_the_cpus_steps_and_never_waits_in_one(method, home, 
     [
         ("rcsv", {"class_weights": "uniform", "training": {"micro_batch": 4}}),
         ("rcsv_u", {"quantile": 0.2}),
+        ("rcsv_u", {"quantile": 0.2, "tails": "centroids"}),
+        ("rcsv_u", {"absent_groups": "zero"}),
         ("irm", {"l2": 0.1}),
         ("ail", {"clustering": "gaussian_mixture", "penalty": "vrex"}),
     ],
