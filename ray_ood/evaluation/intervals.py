@@ -176,3 +176,11 @@ def paired_interval(first: Hits, second: Hits) -> Interval:
     margin = math.hypot(rows, first.seed_margin(), second.seed_margin())
     gap = first.worst - second.worst
     return Interval(gap, max(-1.0, gap - margin), min(1.0, gap + margin))
+
+
+def mean_interval(parts: Sequence[Interval]) -> Interval:
+    """The interval of the mean of independent estimates, such as those of folds."""
+    value = sum(part.value for part in parts)
+    below = math.hypot(*(part.value - part.low for part in parts))
+    above = math.hypot(*(part.high - part.value for part in parts))
+    return Interval(*(end / len(parts) for end in (value, value - below, value + above)))

@@ -9,6 +9,7 @@ from ray_ood.evaluation.intervals import Interval, paired_interval
 from ray_ood.evaluation.recommendation import recommend
 from ray_ood.evaluation.selection import RULES
 from ray_ood.reporting.report_data import ReportData, Winner, best_erm, run_names
+from ray_ood.reporting.verdict import Verdict
 
 # Runs that chose by different rules are compared by the first of these that they all have.
 _COMMON_RULES = ("worst_identity_group", "worst_group", "worst_environment", "worst_class")
@@ -66,6 +67,21 @@ class Answer:
         if not best or not erm or erm is best or erm.rows_key != best.rows_key:
             return None
         return paired_interval(best.hits, erm.hits)
+
+    @cached_property
+    def verdict(self) -> Verdict | None:
+        """Every other method against ERM. A run with folds has one of its own, on those."""
+        erm, runs = self.erm, self.runs.values()
+        if not erm or any("folds" in run.results for run in runs):
+            return None
+        gains = {
+            self.title(winner): paired_interval(winner.hits, erm.hits)
+            for run in runs
+            for winner in run.winners.values()
+            if not winner.is_erm and winner.rows_key == erm.rows_key
+        }
+        metric = f"worst-{erm.cell.replace(' ', '-')} accuracy"
+        return Verdict(metric, self.title(erm), gains) if gains else None
 
     def title(self, winner: Winner) -> str:
         run = next(name for name, run in self.runs.items() if run is winner.report_data)

@@ -21,10 +21,11 @@ from ray_ood.reporting.advice import advice, probe_sentence
 from ray_ood.reporting.answers import Answer, answers
 from ray_ood.reporting.edges import edge_warnings, widening_command
 from ray_ood.reporting.effects import FEWEST_TRIALS
+from ray_ood.reporting.folds import fold_tables
 from ray_ood.reporting.html import charts, diagnosis, searches
 from ray_ood.reporting.html.paths import Shortener, short_command, without_paths
 from ray_ood.reporting.html.settings import SHADES, study_settings
-from ray_ood.reporting.html.sheets import by_environment, further_splits
+from ray_ood.reporting.html.sheets import by_environment, by_fold, further_splits, latex
 from ray_ood.reporting.remarks import cautions, largest_groups, remarks, unseen_gain
 from ray_ood.reporting.report_data import LEVELS, ReportData, Standings, Winner, run_names
 from ray_ood.reporting.terminal.metrics import fairness_remarks
@@ -207,8 +208,11 @@ def _details(report_data: ReportData) -> dict[str, Any]:
     # One that can no longer win is still shown, if it would else be among the best.
     lowest = leaders[:_LEADERS][-1].score or 0 if leaders else 0
     outside = [x for x in leaders[_LEADERS:] if not x.record.eligible and (x.score or 0) > lowest]
+    folds = fold_tables(report_data)
     return {
         "report_data": report_data,
+        "folds": folds,
+        "fold_latex": latex(by_fold({"": folds}).with_text(shorten)),
         "best": best,
         "leaders": leaders[:_LEADERS] + outside[:3],
         "ended": len(leaders),

@@ -4,10 +4,11 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ray_ood.evaluation.intervals import Interval
+from ray_ood.reporting.folds import FoldTable, Score, fold_tables
 from ray_ood.reporting.report_data import ReportData, Standings, run_names
 from ray_ood.reporting.terminal.tables import MOST_GROUPS, searched_settings
 
@@ -37,7 +38,7 @@ _ACCENTS = dict(
     )
 )
 
-Cell = str | int | float | None
+Cell = str | int | float | Score | None
 _SPLIT_COLUMNS = ["data", "split", "study", "worst", "accuracy"]
 
 
@@ -83,10 +84,12 @@ class Sheet:
         rows = [[change(c) if isinstance(c, str) else c for c in row] for row in self.rows]
         return replace(self, rows=rows)
 
-    def spelt(self, escape: Callable[[str], str]) -> list[list[str]]:
-        """The header, and then the rows."""
+    def spelt(self, escape: Callable[[str], str], plus_minus: str | None) -> list[list[str]]:
+        """The header, and then the rows. Without `plus_minus`, a score has no spread."""
 
         def spell(cell: Cell) -> str:
+            if isinstance(cell, Score):
+                return cell.spelt(plus_minus)
             if isinstance(cell, float) and not self.is_long:
                 return f"{cell:.1f}"
             return escape(cell) if isinstance(cell, str) else "" if cell is None else str(cell)
@@ -100,14 +103,14 @@ def _one_line(text: str) -> str:
 
 def markdown(sheet: Sheet) -> str:
     marks = r"[\\`*_\[\]<>|$&~@]|:(?=\S)|(?<=www)\."
-    header, *rows = sheet.spelt(lambda text: re.sub(marks, r"\\\g<0>", _one_line(text)))
+    header, *rows = sheet.spelt(lambda text: re.sub(marks, r"\\\g<0>", _one_line(text)), "±")
     rule = ["--:" if sheet.is_numeric(column) else "---" for column in range(len(header))]
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *rows])
 
 
 def latex(sheet: Sheet) -> str:
     """It needs the package booktabs."""
-    cells = sheet.spelt(lambda text: tex_text(_one_line(text)))
+    cells = sheet.spelt(lambda text: tex_text(_one_line(text)), r"$\pm$")
     header, *rows = (" & ".join(row) + r" \\" for row in cells)
     sides = "".join("r" if sheet.is_numeric(c) else "l" for c in range(len(sheet.columns)))
     lines = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", header, r"\midrule", *rows]
@@ -116,7 +119,7 @@ def latex(sheet: Sheet) -> str:
 
 def comma_separated(sheet: Sheet) -> str:
     file = io.StringIO()
-    rows = sheet.spelt(lambda text: f"'{text}" if re.match(r"\s*[=+@-]", text) else text)
+    rows = sheet.spelt(lambda text: f"'{text}" if re.match(r"\s*[=+@-]", text) else text, None)
     csv.writer(file).writerows(rows)
     return file.getvalue()
 
@@ -126,7 +129,9 @@ FORMATS: dict[str, Callable[[Sheet], str]] = {"md": markdown, "tex": latex, "csv
 
 def sheets(reports: Sequence[ReportData], ranked: Sequence[Standings]) -> dict[str, Sheet]:
     splits = [further_splits(table) for table in ranked]
+    folds = dict(zip(run_names(reports), map(fold_tables, reports), strict=True))
     return {
+        "folds": by_fold(folds),
         "methods": _methods(ranked),
         "groups": _groups(ranked),
         "splits": Sheet(_SPLIT_COLUMNS, [row for sheet in splits for row in sheet.rows]),
@@ -199,6 +204,22 @@ def by_environment(table: Standings) -> Sheet:
         for place, cells in zip(table.places, tested, strict=True)
     ]
     return Sheet(["study", *(cell["environment"] for cell in tested[0])], rows)
+
+
+def by_fold(runs: Mapping[str, Sequence[FoldTable]]) -> Sheet:
+    """Studies by held-out fold, from the tables of each run."""
+    tables = [(run, table) for run, own in runs.items() for table in own]
+    names = list(dict.fromkeys(name for _, table in tables for name in table.names))
+    rows: list[list[Cell]] = [
+        [
+            *(f"{run}: " * (len(runs) > 1) + row.name, row.model, table.metric),
+            *map(dict(zip(table.names, row.scores, strict=True)).get, names),
+            *(row.mean, 100 * row.worst.value, row.selection),
+        ]
+        for run, table in tables
+        for row in table.rows
+    ]
+    return Sheet(["study", "model", "metric", *names, "mean", "worst", "chosen by"], rows)
 
 
 def _settings(ranked: Sequence[Standings]) -> Sheet:

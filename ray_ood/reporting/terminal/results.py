@@ -8,8 +8,10 @@ from ray_ood.reporting.advice import advice
 from ray_ood.reporting.answers import Answer
 from ray_ood.reporting.edges import edge_advice
 from ray_ood.reporting.effects import Effect
+from ray_ood.reporting.folds import fold_tables
 from ray_ood.reporting.remarks import remarks, unseen_gain
 from ray_ood.reporting.report_data import ReportData, Winner, best_erm
+from ray_ood.reporting.terminal.folds import print_folds
 from ray_ood.reporting.terminal.metrics import (
     fairness_remarks,
     print_attributes,
@@ -26,6 +28,7 @@ from ray_ood.reporting.terminal.tables import (
     show,
     with_spread,
 )
+from ray_ood.reporting.verdict import points
 
 _MOST_ENVIRONMENTS = 10
 _MOST_IDENTITY_GROUPS = 60
@@ -46,6 +49,10 @@ _HEADLINES = {
 def print_results(report_data: ReportData, dataset: Dataset, verbose: bool) -> None:
     """Print the model to take, one table and the warnings; with `verbose`, every table first."""
     results, best = report_data.without_folds, report_data.recommended
+    if folds := fold_tables(report_data):
+        print_folds(folds)
+        if best:
+            say(f"\n{folds[0].about_the_rest}")
     if warnings := report_data.warnings:
         say("".join(f"\nWarning: {text}" for text in warnings))
     if verbose and best:
@@ -97,10 +104,9 @@ def print_answers(found: Sequence[Answer]) -> None:
         if len(answer.runs) > 1:
             say(f"It has the best validation {answer.rule} of {', '.join(answer.runs)}.")
         if (gain := answer.gain) and answer.erm:
-            low, value, high = (f"{100 * end:+.1f}" for end in (gain.low, gain.value, gain.high))
             say(
                 f"Its test {_headline(best)} differs from that of {answer.title(answer.erm)} by "
-                f"{value} points (95% interval {low} to {high})."
+                f"{points(gain)}."
             )
     if sum(answer.best is not None for answer in found) > 1:
         say("\nThese runs were judged on different rows, so no one model can be chosen for all.")
