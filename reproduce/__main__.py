@@ -7,12 +7,18 @@ from ray_ood import UserError, as_command
 from ray_ood.io.console import print_event
 from ray_ood.io.events import listening, note
 from ray_ood.io.storage import Folder
-from reproduce import ail_tables, group_tables, record_tables, synthetic_tables
+from reproduce import ail_tables, domain_tables, group_tables, record_tables, synthetic_tables
 from reproduce.build import Builder, choose
 from reproduce.pages import Pages
 from reproduce.table import RUNS
 
-TABLES = [*group_tables.TABLES, *synthetic_tables.TABLES, *ail_tables.TABLES, *record_tables.TABLES]
+TABLES = [
+    *group_tables.TABLES,
+    *synthetic_tables.TABLES,
+    *ail_tables.TABLES,
+    *record_tables.TABLES,
+    *domain_tables.TABLES,
+]
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -7,18 +7,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import pandas as pd
+
 import ray_ood
 from ray_ood.backend.cluster import address_to_join
+from ray_ood.data.dataset import Dataset
 from ray_ood.errors import UserError, unknown
 from ray_ood.io.storage import Folder
 from ray_ood.models.hardware import local_cpus
 from reproduce.figures import markdown, seeds, winners
 from reproduce.pages import NOT_RUN, Pages
-from reproduce.table import Command, Run, Table
+from reproduce.table import Command, OwnTable, Run, Table
 
 _WIDTH = 100
-# Its terms forbid passing it on, so no address serves it.
-_BY_HAND = "celeba"
+# The sources that `prepare` has no address for.
+_BY_HAND = {"celeba", "pacs", "amazon_reviews", "diabetes", "bank_marketing"}
 
 
 def choose(tables: Sequence[Table], names: Sequence[str], full: bool) -> list[Table]:
@@ -56,7 +59,8 @@ def _fenced(commands: Sequence[Command]) -> str:
         lines = textwrap.wrap(text, _WIDTH - 4, break_long_words=False, break_on_hyphens=False)
         return " \\\n  ".join(lines).replace("\0", " ")
 
-    return "\n".join(["```", *(wrapped(command.line()) for command in commands), "```"])
+    steps = (step for command in commands for step in (command.table, command) if step)
+    return "\n".join(["```", *(wrapped(step.line()) for step in steps), "```"])
 
 
 def _method(table: Table, runs: Sequence[Run]) -> list[str]:
@@ -100,8 +104,8 @@ class Builder:
         for source in (command.source or table.source for command in table.commands):
             if source and self.data and not (self.data / source).exists():
                 return f"there is no {self.data / source}"
-        if table.source == _BY_HAND and not self.data:
-            return f"CelebA cannot be downloaded. Pass DATA, a folder that holds {_BY_HAND}/"
+        if table.source in _BY_HAND and not self.data:
+            return f"its data cannot be downloaded. Pass DATA, a folder that holds {table.source}/"
         return None
 
     def build(self, table: Table) -> None:
@@ -115,15 +119,36 @@ class Builder:
     def _run(self, table: Table, command: Command) -> Run:
         name = command.source or table.source
         source = [f"source={self.data / name}"] if self.data and name else []
-        folder = self.out / command.folder
+        folder, experiment, rows = self.out / command.folder, command.experiment, {}
+        if command.table:
+            assert self.data and name
+            rows = self._prepare(command.table, self.data / name)
+            experiment, source = command.table.dataset(self.out.uri), []
         overrides = [*source, *command.overrides]
         results = ray_ood.tune(
-            command.experiment, out=folder.uri, methods=command.methods or None, overrides=overrides
+            experiment, out=folder.uri, methods=command.methods or None, overrides=overrides
         )
-        run = Run(command, folder, results)
+        run = Run(command, folder, results, rows)
         if lost := [name for name, entry in run.entries.items() if not entry["saved"]]:
             raise UserError(f"Every trial of '{lost[0]}' failed, for the causes above.")
         return run
+
+    def _prepare(self, table: OwnTable, source: Path) -> dict[str, pd.DataFrame]:
+        """Write the table and its dataset, and return the rows of each split."""
+        rows, file = table.read(source), table.file(self.out.uri)
+        Folder.at(file).write("", rows.to_parquet())
+        made = ray_ood.prepare(
+            "table", source=file, out=table.dataset(self.out.uri), **table.options
+        )
+        dataset = Dataset.open(Folder.at(made))
+        names = {
+            s: dataset.columns(s, ["name"])["name"].to_pylist() for s in dataset.manifest.splits
+        }
+        # A row's name ends with its number, from 1.
+        return {
+            split: rows.iloc[[int(name.rpartition(":")[2]) - 1 for name in own]]
+            for split, own in names.items()
+        }
 
     def list_all(self, tables: Sequence[Table]) -> None:
         """Write the index, and the command of each table that has no figures yet."""

@@ -1,14 +1,40 @@
 """What a table of the reports declares: the commands behind it, and how to read their results."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from ray_ood.io.storage import Folder
 
 RUNS = "runs/reports"
 Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class OwnTable:
+    """A public table that is no benchmark, and so goes through `ray-ood prepare table`."""
+
+    name: str
+    # Takes the folder of its source.
+    read: Callable[[Path], pd.DataFrame]
+    options: Mapping[str, Any]
+
+    def dataset(self, out: str = RUNS) -> str:
+        return f"{out}/data/{self.name}"
+
+    def file(self, out: str = RUNS) -> str:
+        return f"{self.dataset(out)}.parquet"
+
+    def line(self) -> str:
+        words = ["ray-ood", "prepare", "table", "--source", self.file()]
+        for key, given in self.options.items():
+            for value in given if isinstance(given, list) else [given]:
+                words += [f"--{key.replace('_', '-')}", *[value] * (value is not True)]
+        return shlex.join([*words, "--out", self.dataset()])
 
 
 @dataclass(frozen=True)
@@ -21,6 +47,8 @@ class Command:
     overrides: Sequence[str] = ()
     # In a table of several benchmarks, its own source under `--data`.
     source: str | None = None
+    # Where `experiment` is a dataset: what that is prepared from.
+    table: OwnTable | None = None
 
     def changed(self, *overrides: str) -> "Command":
         return replace(self, overrides=[*self.overrides, *overrides])
@@ -38,6 +66,8 @@ class Run:
     command: Command
     folder: Folder
     results: dict[str, Any]
+    # The rows of the command's `table`, by split, each with its column `label`.
+    rows: Mapping[str, pd.DataFrame] = field(default_factory=dict)
 
     @property
     def entries(self) -> dict[str, Entry]:

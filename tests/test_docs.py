@@ -23,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
 SHORT = ["training.steps=4", "training.evaluations=1", "search.trials=1", "search.seeds=1"]
 # A command that names one of these needs a download, a cloud or a server, and is only parsed.
-ELSEWHERE = r"colored_mnist|punctuated_sst2|birds|s3://|adult|mlflow"
+ELSEWHERE = r"colored_mnist|punctuated_sst2|birds|pacs|amazon_reviews|s3://|adult|mlflow"
 
 
 def commands(page):

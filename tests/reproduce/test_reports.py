@@ -68,7 +68,8 @@ def test_each_table_of_the_papers_is_one_name_at_either_size():
 @pytest.mark.slow
 def test_every_command_is_an_experiment_and_is_printed_as_a_shell_would_read_it():
     for command in {c.line(): c for table in TABLES for c in table.commands}.values():
-        assert Experiment.load(command.experiment, command.methods or None, command.overrides)
+        experiment = {"data": command.experiment} if command.table else command.experiment
+        assert Experiment.load(experiment, command.methods or None, command.overrides)
         assert [word for word in shlex.split(command.line()) if "=" in word] == [*command.overrides]
 
 
