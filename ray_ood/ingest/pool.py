@@ -58,7 +58,8 @@ class Pool:
 
     def _hashes(self) -> tuple[np.ndarray, np.ndarray]:
         """A hash of each row's input, and a code that is equal among copies."""
-        kind, exact, alike = self.dataset.manifest.inputs.kind, [], []
+        kind, exact = self.dataset.manifest.inputs.kind, []
+        alike: list[int] = []
         for block in _blocks(np.arange(len(self)), self.dataset.manifest.inputs):
             for row in self._stored(self.dataset, block):
                 if kind == "text":
@@ -142,7 +143,7 @@ def _table_values(dataset: Dataset) -> pa.Table | None:
 
 def _joined(splits: list[Labels]) -> Labels:
     """A split that lacks a label which others have gets its value for unknown."""
-    joined = {}
+    joined: dict[str, Any] = {}
     unknown = {"label": -1, "attribute": -1, "environment": -1, "identity": False, "weight": 1.0}
     for name, gap in unknown.items():
         arrays = [getattr(labels, name) for labels in splits]
