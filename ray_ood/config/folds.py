@@ -1,6 +1,7 @@
 """The section `folds` of an experiment. docs/folds.md describes it."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -26,3 +27,9 @@ class FoldSettings(Settings):
     @property
     def leaves_one_out(self) -> bool:
         return self.select == "leave_one_domain_out"
+
+
+def folds_of(overrides: Mapping[str, Any]) -> FoldSettings | None:
+    """The folds that a command's dotted keys ask for."""
+    given = {k.partition(".")[2]: v for k, v in overrides.items() if k.startswith("folds.")}
+    return FoldSettings.parse(given, "folds") if given else None

@@ -216,11 +216,6 @@ def choose_methods(train: Labels, infers: bool) -> Choice:
     return Choice({"methods": methods}, f"{', '.join(methods)}, since {reason}")
 
 
-def folds_of(overrides: Mapping[str, Any]) -> FoldSettings | None:
-    given = {k.partition(".")[2]: v for k, v in overrides.items() if k.startswith("folds.")}
-    return FoldSettings.parse(given, "folds") if given else None
-
-
 def suited_to_folds(methods: Choice, folds: FoldSettings, dataset: Dataset) -> Choice:
     """A method that compares environments needs two in every training, whichever are left out."""
     studies = {k: v for k, v in methods.sections["methods"].items() if k not in ("vrex", "erm")}

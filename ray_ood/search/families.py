@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ray_ood.config.files import merge_section
+from ray_ood.config.folds import folds_of
 from ray_ood.config.plugins import is_plugin
 from ray_ood.config.sections import TREES, ModelSettings
 from ray_ood.data.dataset import Dataset
@@ -13,7 +14,7 @@ from ray_ood.io.events import note
 from ray_ood.methods import METHODS
 from ray_ood.models.hardware import own_threads
 from ray_ood.runs.experiment import Experiment
-from ray_ood.search.choices import Choice, folds_of, on_a_table, on_trees
+from ray_ood.search.choices import Choice, on_a_table, on_trees
 from ray_ood.search.preflight import preflight
 from ray_ood.training.boosting.family import OWN_KEYS, needs_network
 from ray_ood.training.boosting.growing import lightgbm_fault

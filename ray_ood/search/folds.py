@@ -72,9 +72,9 @@ class FoldData:
         _check(self.experiment, dataset)
         return dataset
 
-    def redrawn(self, splits: Splits, kept: Folder, out: Folder) -> tuple[Dataset, Dataset]:
-        """The rows before any embedding, which stay in `kept` for `diagnose`, and the inputs."""
-        dataset = source = self.pool.write(splits, kept)
+    def redrawn(self, splits: Splits, out: Folder) -> tuple[Dataset, Dataset]:
+        """The rows before any embedding, which `diagnose` will read, and the trials' inputs."""
+        dataset = source = self.pool.write(splits, out)
         if self.experiment.embed:
             dataset = replace(
                 self.pool.write(splits, out / "inputs", self.inputs), names_from=source

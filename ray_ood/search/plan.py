@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ray_ood.config.files import bundled, dump_yaml, parse_yaml, with_override
+from ray_ood.config.folds import folds_of
 from ray_ood.config.plugins import is_plugin
 from ray_ood.config.sections import TREES
 from ray_ood.data.dataset import Dataset
@@ -23,7 +24,6 @@ from ray_ood.search.choices import (
     choose_methods,
     choose_model,
     choose_rule,
-    folds_of,
     is_table,
     suited_to_folds,
     suited_to_trees,

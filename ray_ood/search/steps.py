@@ -176,11 +176,11 @@ def _open_parts(prepared: Prepared, executor: Executor) -> list[Part]:
     if folds:
         run.fold_data.delete()
         data = FoldData(folds.pool, experiment, dataset, features)
+        out = run.fold_data / "whole"
         if splits := folds.whole.splits:
-            out = run.fold_data / "whole"
-            source, dataset = data.redrawn(splits, run.redrawn, out)
+            source, dataset = data.redrawn(splits, run.redrawn)
             whole, own_features = replace(whole, dataset=dataset), data.features(splits, out)
-        whole = replace(whole, inner=data.inner(folds.whole, run.fold_data / "whole"))
+        whole = replace(whole, inner=data.inner(folds.whole, out))
         parts = [_open_fold(prepared, data, name, cut) for name, cut in folds.cuts.items()]
     whole = _with_rows(whole, own_features)
     about = About.of(whole.experiment, whole.dataset, source)
