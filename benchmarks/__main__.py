@@ -20,6 +20,7 @@ from benchmarks import (
     precision,
     recommendation,
     search,
+    start_up,
     tables,
     trees,
     trials,
@@ -35,6 +36,7 @@ from ray_ood.models.hardware import local_cpus
 
 BENCHMARKS = {
     "demo": trials.demo,
+    "start-up": start_up.measure,
     "trials": trials.throughput,
     "scale": trials.scale,
     "fine-tuning": fine_tuning.measure,

@@ -42,10 +42,14 @@ def _differing(then: dict[str, np.ndarray], now: dict[str, np.ndarray]) -> list[
     return sorted(name for name in then | now if bits(then.get(name)) != bits(now.get(name)))
 
 
+def code_of(commit: str, folder: Path) -> Path:
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
+    subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+    return folder
+
+
 def measure(bench: Bench) -> Iterator[Result]:
-    earlier = bench.folder()
-    archive = subprocess.check_output(["git", "-C", ROOT, "archive", bench.commit])
-    subprocess.run(["tar", "-xC", earlier], input=archive, check=True)
+    earlier = code_of(bench.commit, bench.folder())
     then, now = _record(earlier, bench.folder()), _record(ROOT, bench.folder())
     for what in then:
         if not then[what]:

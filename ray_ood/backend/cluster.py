@@ -10,14 +10,14 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
-import psutil
 
 from ray_ood.backend.dashboard import job_config, listed
+from ray_ood.backend.processes import kill_private_ray, release_watchers, spawner
 from ray_ood.errors import UserError, summary
 
 # Ray's defaults look up the machine's outward address, listen on it and send usage statistics.
@@ -29,15 +29,21 @@ _CLOSED = {
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
 }
+_FOR_WORKERS = {
+    # Tune would send these two to its actors, which then could not take a worker that is waiting.
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "PL_DISABLE_FORK": "1",
+    # After Ray's single second, such a worker may be gone before its first trial is scheduled.
+    "RAY_idle_worker_killing_time_threshold_ms": "20000",
+}
 _SCRATCH = "RAY_OOD_LOCAL_SCRATCH"
 _IN_USE = "ray-ood.lock"
 # A socket's path holds about 100 bytes, and Ray adds some 85 to the temporary folder's.
 _LONGEST_TEMP_PATH = 8
 # Ray runs its workers at nice 15, which leaves them 3% of a core that another program wants too.
 _NICENESS = "RAY_worker_niceness"
-
-# The processes that the private Ray was started with. Its workers descend from them.
-_started: list[psutil.Process] = []
+# Whether the private Ray has a dashboard, which may be still on its way.
+_expects_dashboard = False
 
 
 @contextlib.contextmanager
@@ -59,8 +65,20 @@ def is_connected() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
+def has_dashboard() -> bool:
+    return _expects_dashboard or bool(dashboard_url())
+
+
 def dashboard_url() -> str | None:
-    address = is_connected() and sys.modules["ray"]._private.worker.get_dashboard_url()
+    """None also while the dashboard of a private Ray is still starting."""
+    if not is_connected():
+        return None
+    private = sys.modules["ray"]._private
+    address = private.worker.get_dashboard_url()
+    if not address and _expects_dashboard:
+        names, store = private.ray_constants, private.worker.global_worker.gcs_client
+        key = names.DASHBOARD_ADDRESS.encode()
+        address = (store.internal_kv_get(key, names.KV_NAMESPACE_DASHBOARD) or b"").decode()
     return None if not address else address if "://" in address else f"http://{address}"
 
 
@@ -96,7 +114,7 @@ def _answers(address: str) -> bool:
 def connect(dashboard: bool = False) -> Iterator[None]:
     """Have Ray inside the block. A connection that the caller made is used and left open.
 
-    `dashboard` says whether a private Ray starts one.
+    `dashboard` says whether a private Ray starts one. Nothing waits for it.
     """
     if is_connected():
         yield
@@ -173,39 +191,56 @@ def _private(dashboard: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(_scratch())
         own = {_SCRATCH: scratch, _NICENESS: os.environ.get(_NICENESS, "0")}
-        stack.enter_context(environment(_CLOSED | _token(scratch) | own))
+        stack.enter_context(environment(_CLOSED | _FOR_WORKERS | _token(scratch) | own))
         from ray._private import ray_constants
 
         # Ray reads the switch when it is imported, which the caller may have done already.
         stack.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
         stack.callback(kill_private_ray)  # Ray's shutdown knows nothing of a start that failed.
         stack.enter_context(_driver())
-        _start(scratch, dashboard, job := job_config())
+        stack.enter_context(replaced(sys.modules[__name__], "_expects_dashboard", dashboard))
+        with _without_waiting(dashboard):
+            _start(scratch, job := job_config())
         stack.enter_context(listed(job))
         yield
 
 
-def _start(scratch: str, dashboard: bool, job: Any) -> None:
+@contextlib.contextmanager
+def _without_waiting(dashboard: bool) -> Iterator[None]:
+    """Have `ray.init` start only the processes that we use, and not wait for the dashboard.
+
+    The log monitor sends the workers' output to a driver, and ours takes none. On one machine,
+    the autoscaler's monitor only feeds the dashboard. With no dashboard, Ray would still start
+    its server, for the usage statistics.
+    """
+    from ray._private import ray_constants
+    from ray._private.node import Node
+
+    unused = ["start_log_monitor", *([] if dashboard else ["start_monitor", "start_api_server"])]
+    with contextlib.ExitStack() as stack:
+        for name in unused:
+            stack.enter_context(replaced(Node, name, lambda *_, **__: None))
+        stack.enter_context(replaced(ray_constants, "RAY_DASHBOARD_STARTUP_TIMEOUT_S", 0))
+        yield
+
+
+def _start(scratch: str, job: Any) -> None:
     import ray
 
     from ray_ood.models.hardware import local_cpus, usable_gpus
 
     # A head asks the clouds' metadata services about itself unless its home holds this file.
     Path(scratch, "ray_bootstrap_config.yaml").write_text("{}\n")
-    real_home = {"HOME": str(Path.home())}
-    with (
-        environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}),
-        replaced(ray._private.services, "ConsolePopen", _spawner()),
-    ):
+    home = {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}
+    with replaced(ray._private.services, "ConsolePopen", spawner(home)):
         try:
             ray.init(
                 address="local",
                 num_cpus=local_cpus(),
                 num_gpus=usable_gpus(),
-                include_dashboard=dashboard,
+                include_dashboard=None,  # With True, a dashboard that is late is an error.
                 logging_level=logging.CRITICAL,
                 log_to_driver=False,
-                runtime_env={"env_vars": real_home},
                 job_config=job,
                 _temp_dir=scratch,
             )
@@ -214,46 +249,8 @@ def _start(scratch: str, dashboard: bool, job: Any) -> None:
                 f"Ray did not start ({summary(error)}). This machine may be too busy, or short of "
                 "memory. Run the same command again when it has less to do."
             ) from error
+    release_watchers()
     logging.getLogger("ray").setLevel(logging.ERROR)
-
-
-def _spawner() -> Callable[..., Any]:
-    """Starts Ray's processes outside this one's process group.
-
-    A signal to the group, as `timeout` sends it, would else end them first, and leave this process
-    waiting for their answers. Linux still ends them if this process dies. Elsewhere Ray needs the
-    shared group for that.
-    """
-    from ray._private.services import ConsolePopen
-    from ray._private.utils import detect_fate_sharing_support
-
-    apart = sys.platform == "linux" and detect_fate_sharing_support()
-
-    def spawn(*arguments: Any, **options: Any) -> Any:
-        if apart:
-            options["process_group"] = 0
-        process: Any = ConsolePopen(*arguments, **options)
-        _started.append(started := psutil.Process(process.pid))
-        # Ray would wait a second for each process, and leave its children to end by themselves.
-        # They hold nothing that outlives this Ray.
-        process.terminate = lambda: _kill_with_children(started)
-        return process
-
-    return spawn
-
-
-def _kill_with_children(parent: psutil.Process) -> None:
-    with contextlib.suppress(psutil.Error):
-        parent.suspend()  # So that it starts no more of them.
-        for process in [*parent.children(recursive=True), parent]:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-
-
-def kill_private_ray() -> None:
-    for process in _started:
-        _kill_with_children(process)
-    _started.clear()
 
 
 def _token(scratch: str) -> dict[str, str]:

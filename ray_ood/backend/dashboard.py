@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ray_ood.io.events import note
+
 _PREFIX = "ray-ood-"
 _KEY = "job_submission_id"
 _STORED, _NAMESPACE = "_ray_internal_job_info_", b"job"
@@ -29,6 +31,13 @@ def _worker() -> Any:
 
 def _now() -> int:
     return int(1000 * time.time())
+
+
+def announce(url: str | None) -> None:
+    if url:
+        file = os.environ.get("RAY_OOD_CLUSTER_FILE")
+        route = f", after `ray dashboard {file}` on your own machine" if file else ""
+        note(f"Ray's dashboard is at {url}{route}. `ray get-auth-token` prints its token.")
 
 
 def is_submitted() -> bool:

@@ -1,16 +1,16 @@
 """The executor that runs jobs on Ray Tune, and embeds on Ray Data."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 
 from ray_ood.backend import autoscaler, cluster
+from ray_ood.backend.dashboard import announce
 from ray_ood.backend.nodes import capacity, check_nodes, is_joined, may_grow
 from ray_ood.config.sections import ResourceSettings
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.feed import Block
 from ray_ood.data.manifest import MANIFEST
-from ray_ood.io.events import note
+from ray_ood.io import process_state
 from ray_ood.io.storage import Folder
 from ray_ood.models.embedding import Embedding, FeatureBlocks
 from ray_ood.search.executor import Executor, LocalExecutor
@@ -42,7 +42,7 @@ class RayExecutor:
         return capacity()
 
     def check_access(self, dataset: Dataset, out: Folder) -> None:
-        _announce_dashboard()
+        announce(cluster.dashboard_url())
         check_nodes((dataset.folder, MANIFEST), out, may_grow())
 
     def embed(self, embedding: Embedding, blocks: Sequence[Block]) -> FeatureBlocks:
@@ -53,20 +53,12 @@ class RayExecutor:
 
     def run(self, scheduler: Scheduler, layout: Layout) -> None:
         joined = cluster.is_connected()
+        scheduler.dashboard = cluster.dashboard_url()
         with cluster.connect(self.resources.dashboard):
-            from ray_ood.backend.tuner import run_on_tune
+            with process_state.preserved_over_import():
+                from ray_ood.backend.tuner import run_on_tune
 
-            scheduler.dashboard = cluster.dashboard_url()
-            if not joined:
-                _announce_dashboard()
             run_on_tune(scheduler, layout, self.resources, ray_stays=joined)
-
-
-def _announce_dashboard() -> None:
-    if url := cluster.dashboard_url():
-        file = os.environ.get("RAY_OOD_CLUSTER_FILE")
-        route = f", after `ray dashboard {file}` on your own machine" if file else ""
-        note(f"Ray's dashboard is at {url}{route}. `ray get-auth-token` prints its token.")
 
 
 def choose_executor(resources: ResourceSettings, one_job: bool = False) -> Executor:

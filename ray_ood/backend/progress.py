@@ -8,11 +8,10 @@ from typing import Any, cast
 
 import ray
 from ray import tune
-from ray.tune.execution import class_cache, tune_controller
 
 from ray_ood.backend import cluster
 from ray_ood.backend.counter import TrialCounter
-from ray_ood.backend.dashboard import JobEntry, is_submitted, search_entry
+from ray_ood.backend.dashboard import JobEntry, announce, is_submitted, search_entry
 from ray_ood.io.console import LOG_INTERVAL_S
 from ray_ood.io.events import note
 from ray_ood.runs.leaderboard import Leader, leaderboard, shown_score
@@ -111,6 +110,9 @@ class _SearchView(tune.Callback):
 
     def publish(self) -> None:
         self.published_at = time.monotonic()
+        if not self.scheduler.dashboard:
+            self.scheduler.dashboard = cluster.dashboard_url()
+            announce(self.scheduler.dashboard)
         scheduler, status, leaders = self.scheduler, self.scheduler.status(), self._leaders()
         jobs_ended = sum(runner.jobs_ended for runner in scheduler.runners.values())
         self.bar.advance(self.ended(), jobs_ended, jobs_ended + len(scheduler.running))
@@ -137,23 +139,13 @@ def _board(status: Status, leaders: list[Leader]) -> str:
     return "\n".join(lines)
 
 
-class _UncountedActors(class_cache._ActorClassCache):
-    """Tune polls its actors, and each poll would count in the bar as a finished task."""
-
-    def get(self, trainable_cls: Any) -> Any:
-        actor_class = super().get(trainable_cls)
-        actor_class._default_options["enable_task_events"] = False
-        return actor_class
-
-
 @contextlib.contextmanager
 def shown_in_dashboard(scheduler: Scheduler) -> Iterator[list[tune.Callback]]:
     """Yield the callbacks that Tune needs for it: none, where Ray has no dashboard."""
-    if not cluster.dashboard_url():
+    if not cluster.has_dashboard():
         yield []
         return
-    uncounted = cluster.replaced(tune_controller, "_ActorClassCache", _UncountedActors)
-    with search_entry() as entry, uncounted:
+    with search_entry() as entry:
         if entry:
             name = scheduler.run.folder.uri.rpartition("/")[2]
             entry.update(entrypoint=f"ray-ood: the search in {name}")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import tune
+from ray.tune.execution import class_cache
 
 from ray_ood.backend.nodes import require
 from ray_ood.backend.placement import Placement, granted_device
@@ -41,6 +42,27 @@ def _print_scores(job: Job) -> None:
     if isinstance(job, TrainJob) and job.folder.has(RECORDS):
         print(f"Done. The best validation {job.rule.name} (%) of each trial:")
         print(*leaderboard({job.study: read_records(job.folder)}), sep="\n", flush=True)
+
+
+class ActorClasses(class_cache._ActorClassCache):
+    """Makes Tune's actors. They are `plain` on a Ray that was started for this search.
+
+    Tune sends them some variables in a runtime environment, for which Ray must start new workers.
+    A private Ray's workers have inherited them, so plain actors can take those that it has
+    started ahead.
+    """
+
+    def __init__(self, plain: bool) -> None:
+        super().__init__()
+        self.plain = plain
+
+    def get(self, trainable_cls: Any) -> Any:
+        if self.plain and trainable_cls not in self._cache:
+            self._cache[trainable_cls] = ray.remote(trainable_cls)
+        actor_class = super().get(trainable_cls)
+        # Tune polls its actors, and each poll would count in the dashboard as a finished task.
+        actor_class._default_options["enable_task_events"] = False
+        return actor_class
 
 
 class JobTrial(tune.Trainable):

@@ -13,6 +13,7 @@ from typing import Any
 import ray
 from ray import tune
 from ray.core.generated.common_pb2 import NodeDeathInfo
+from ray.tune.execution import tune_controller as controller_module
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 from ray.util.metrics import Gauge
@@ -21,7 +22,7 @@ from ray_ood.backend import autoscaler, cluster
 from ray_ood.backend.nodes import capacity, is_joined, live_nodes, may_grow
 from ray_ood.backend.placement import place
 from ray_ood.backend.progress import shown_in_dashboard
-from ray_ood.backend.trainable import JobTrial
+from ray_ood.backend.trainable import ActorClasses, JobTrial
 from ray_ood.config.sections import ResourceSettings
 from ray_ood.search.jobs import DIED, Job
 from ray_ood.search.resources import Layout, concurrency, jobs_that_fit, total
@@ -224,7 +225,9 @@ def run_on_tune(
     jobs, warm = _Jobs(scheduler, layout), _KeepWarm(scheduler)
     # Tune's own files are pickles that nothing reads, so they stay out of the run.
     scratch = tempfile.TemporaryDirectory(dir=cluster.local_scratch(), ignore_cleanup_errors=True)
-    with _quiet(), scratch, shown_in_dashboard(scheduler) as shown:
+    classes = partial(ActorClasses, plain=not ray_stays)
+    own_actors = cluster.replaced(controller_module, "_ActorClassCache", classes)
+    with _quiet(), scratch, own_actors, shown_in_dashboard(scheduler) as shown:
         tuner = tune.Tuner(
             JobTrial,
             tune_config=tune.TuneConfig(

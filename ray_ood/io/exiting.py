@@ -154,8 +154,8 @@ class _Interrupts:
     def _exit_now(self, status: int) -> None:
         """A run may be killed between any two writes, so this loses nothing that was finished."""
         try:
-            if cluster := sys.modules.get("ray_ood.backend.cluster"):
-                cluster.kill_private_ray()
+            if processes := sys.modules.get("ray_ood.backend.processes"):
+                processes.kill_private_ray()
             os.write(2, b"Stopped without cleaning up; the same command continues a search.\n")
         finally:
             os._exit(status)

@@ -35,16 +35,16 @@ def is_ours() -> bool:
 
 
 @contextlib.contextmanager
-def collector_paused(freeze: bool) -> Iterator[None]:
+def _collector_paused() -> Iterator[None]:
     """For imports, which make many objects that last, and lose a fifth of their time to Python's
-    garbage collector. With `freeze`, it never looks at those objects again.
+    garbage collector. In our own process, it never looks at those objects again.
     """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if freeze:
+        if _is_ours:
             gc.freeze()
         if was_enabled:
             gc.enable()
@@ -81,7 +81,7 @@ def preserved_over_import() -> Iterator[None]:
         if not call_in_progress():
             restore.callback(_set_environment, dict(os.environ))
             _save_numerics(restore)
-        restore.enter_context(collector_paused(freeze=_is_ours))
+        restore.enter_context(_collector_paused())
         yield
 
 

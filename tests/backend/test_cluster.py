@@ -20,8 +20,15 @@ from tests.support import ROOT
 pytestmark = pytest.mark.xdist_group("ray")
 
 TRAIN_FROM_PYTHON = """
-import psutil, ray_ood, torch
+import psutil, ray_ood, time, torch
+from ray_ood.backend import cluster
 from tests.process_settings import settings
+def release_and_wait(release=cluster.release_watchers):
+    # Else so short a run might end before its dashboard has listened or called anybody.
+    release()
+    while not cluster.dashboard_url():
+        time.sleep(0.2)
+cluster.release_watchers = release_and_wait
 train = ray_ood.train
 torch.manual_seed(7)
 before = settings()
@@ -133,8 +140,10 @@ def test_ray_is_gone_after_a_signal_to_the_process_group(number, features, tmp_p
             children = process.children(recursive=True)
             assert "raylet" in {child.name() for child in children}
             workers = [child for child in children if child.name().startswith("ray::JobTrial")]
+            assert not [child for child in children if "dashboard.py" in str(child.cmdline()[:3])]
             assert {worker.nice() for worker in workers} == {process.nice()}
             [raylet] = [child for child in children if child.name() == "raylet"]
+            assert raylet.environ()["HOME"] == os.environ["HOME"]
             assert os.getpgid(raylet.pid) != process.pid
             process.send_signal(number)  # `timeout` signals the command, and then its group.
             os.killpg(process.pid, number)
