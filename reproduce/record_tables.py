@@ -3,35 +3,84 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ray_ood.reporting.report_data import LEVELS, ReportData
+import numpy as np
+
+from ray_ood.reporting.report_data import LEVELS, ReportData, Winner
 from ray_ood.reporting.terminal.tables import percent
 from ray_ood.runs.run import Run as RunFolder
 from reproduce.figures import Row, markdown, spread, values
 from reproduce.table import Command, Entry, Findings, Run, Table
 
 BACKBONES = {"dinov2": "facebook/dinov2-small", "resnet": "timm/resnet50.a1_in1k"}
-# With a fine-tuned ResNet-50: DPE, DFR, AFR and XRM.
-PUBLISHED = dict(zip(LEVELS, (94.1, 92.9, 90.4, 88.1), strict=True))
+# With a fine-tuned ResNet-50: GroupDRO, DPE, DDB and FG-CCDB.
+PUBLISHED = dict(zip(LEVELS, (91.4, 94.1, 93.0, 90.6), strict=True))
+# Land birds that the benchmark labels as waterbirds. Each is a folder of its images.
+MISLABELLED = ("021.Eastern_Towhee", "088.Western_Meadowlark", "102.Western_Wood_Pewee")
 _BLIND = ["erm", "xrm", "ermrs_yz_inferred", "logit_adjustment_inferred", "rcsv_inferred"]
 
 
+def without_mislabelled(winner: Winner) -> list[float]:
+    """Each seed's worst test group, over the rows of the other 197 species."""
+    names = winner.scored().rows["name"].to_pylist()
+    kept = np.array([not name.startswith(MISLABELLED) for name in names])
+    groups = [rows[kept[rows]] for rows in winner.hits.groups]
+    return [min(seed[rows].mean() for rows in groups) for seed in winner.hits.correct]
+
+
+def _by_level(runs: Sequence[Run]) -> dict[str, list[Winner]]:
+    winners = [
+        ReportData(RunFolder(run.folder), run.results, {}, True).winners[name]
+        for run in runs
+        for name in run.entries
+    ]
+    return {level: own for level in LEVELS if (own := [w for w in winners if w.level == level])}
+
+
+def _headline(winner: Winner) -> str:
+    value, low, high = map(percent, vars(winner.interval).values())
+    return f"**{value}** ({low} to {high}), `{winner.name}`"
+
+
 def records_table(runs: Sequence[Run]) -> Findings:
+    """The study that validation chose at each level, and then every study."""
+    levels, corrected = _by_level(runs), "without the three species"
+    summary = [
+        {
+            "labels": level,
+            "test": _headline(chosen),
+            corrected: spread(without_mislabelled(chosen)),
+            "published": f"{PUBLISHED[level]}",
+        }
+        for level, winners in levels.items()
+        for chosen in [max(winners, key=lambda winner: winner.score)]
+    ]
+    rows = [
+        {
+            "labels": level,
+            "study": f"`{winner.name}`",
+            "validation score": percent(winner.score),
+            "test": spread(values(winner.entry, "worst_group")),
+            corrected: spread(without_mislabelled(winner)),
+        }
+        for level, winners in levels.items()
+        for winner in winners
+    ]
+    return Findings([markdown(summary), "Every study:", markdown(rows)])
+
+
+def backbones_table(runs: Sequence[Run]) -> Findings:
     """A row for each study at each level, and a column for each backbone."""
     rows: dict[tuple[str, str], Row] = {}
     best: dict[str, Row] = {level: {"labels": level} for level in LEVELS}
     for run in runs:
         backbone = f"`{run.results['data']['origin'].get('backbone')}`"
-        winners = ReportData(RunFolder(run.folder), run.results, {}, True).winners
-        for level in LEVELS:
-            own = [winners[name] for name in run.entries if winners[name].level == level]
+        for level, own in _by_level([run]).items():
             for winner in own:
                 row = rows.setdefault((level, winner.name), {"labels": level})
                 row["study"] = f"`{winner.name}`"
                 row[f"{backbone}: validation score"] = percent(winner.score)
                 row[f"{backbone}: test"] = spread(values(winner.entry, "worst_group"))
-            if chosen := max(own, key=lambda winner: winner.score, default=None):
-                value, low, high = map(percent, vars(chosen.interval).values())
-                best[level][backbone] = f"**{value}** ({low} to {high}), `{chosen.name}`"
+            best[level][backbone] = _headline(max(own, key=lambda winner: winner.score))
     ordered = [row for level in LEVELS for key, row in rows.items() if key[0] == level]
     summary = [row | {"published": f"{PUBLISHED[level]}"} for level, row in best.items()]
     return Findings([markdown(summary), "Every study:", markdown(ordered)])
@@ -59,9 +108,10 @@ def elsewhere_table(runs: Sequence[Run]) -> Findings:
     return Findings([markdown(rows)])
 
 
-def _waterbirds(name: str, backbone: str) -> list[Command]:
-    seeing = Command(f"records-{name}", "waterbirds_records", (), [f"embed.backbone={backbone}"])
-    blind = Command(f"{seeing.folder}-blind", seeing.experiment, _BLIND, seeing.overrides)
+def _waterbirds(folder: str, experiment: str, *overrides: str) -> list[Command]:
+    """A run that selects by the true groups, and one that reads no attribute."""
+    seeing = Command(folder, experiment, (), overrides)
+    blind = Command(f"{folder}-blind", experiment, _BLIND, overrides)
     return [seeing, blind.changed("search.select=expected_inferred_groups")]
 
 
@@ -80,8 +130,22 @@ TABLES = [
         "records",
         [],
         "waterbirds",
-        [command for pair in BACKBONES.items() for command in _waterbirds(*pair)],
+        _waterbirds("records", "waterbirds_records"),
         records_table,
+        "linear heads on a frozen backbone.",
+    ),
+    Table(
+        "records-whole-image",
+        [],
+        "waterbirds",
+        [
+            command
+            for name, backbone in BACKBONES.items()
+            for command in _waterbirds(
+                f"records-{name}", "waterbirds_whole_image", f"embed.backbone={backbone}"
+            )
+        ],
+        backbones_table,
         "linear heads on frozen backbones, with 32 trials for each study.",
     ),
     Table(

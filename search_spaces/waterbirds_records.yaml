@@ -1,8 +1,8 @@
-# The later methods on frozen Waterbirds, with true groups and with inferred ones.
+# Our best on Waterbirds: linear heads on the foreground that DINOv2-large sees.
 # For a search that reads no attribute at all, set search.select=expected_inferred_groups,
 # and leave out the studies that are given the true groups.
 data: waterbirds
-embed: {backbone: facebook/dinov2-small}
+embed: {backbone: facebook/dinov2-large, focus: tokens, precision: int8}
 model: {name: linear}
 methods:
   erm: {}
@@ -10,22 +10,16 @@ methods:
   group_dro: {}
   logit_adjustment: {}
   dfr:
-    c: {loguniform: [1e-3, 10], default: 0.3}
-    penalty: {choice: [l1, l2]}
+    c: {loguniform: [1e-4, 1], default: 0.01}
+    penalty: l2
     optimizer: {lr: 1e-3, weight_decay: 0}  # On frozen features it takes no steps.
-  jtt: {}
-  afr: {}
-  xrm: {}
+    search: {trials: 8}
   ermrs_yz_inferred: {method: ermrs_yz, groups: weak_view}
+  group_dro_inferred: {method: group_dro, groups: weak_view}
   logit_adjustment_inferred: {method: logit_adjustment, groups: weak_view}
-  rcsv_inferred:
-    method: rcsv
-    groups: weak_view
-    lambda: {loguniform: [0.1, 30], default: 1}
-    risk_sampler: group_balanced
 optimizer:
   name: sgd
   lr: {loguniform: [3e-4, 1e-2], default: 1e-3}
-  weight_decay: {loguniform: [3e-3, 10], default: 1}
-training: {steps: 1500, batch_size: 128}
+  weight_decay: {loguniform: [3e-2, 10], default: 1}
+training: {steps: 1000, batch_size: 128}
 search: {trials: 32, select: expected_worst_group, seeds: 3, average: 4}
