@@ -6,11 +6,9 @@ from typing import Literal, get_args
 
 import pandas as pd
 
-from ray_ood.config.sections import Seed
-from ray_ood.config.settings import Settings
 from ray_ood.data.manifest import Description, Inputs
 from ray_ood.data.writer import Rows, Source
-from ray_ood.datasets.base import Benchmark, domain_splits
+from ray_ood.datasets.base import Benchmark, Subset, domain_splits
 from ray_ood.datasets.download import Download, locate
 from ray_ood.datasets.tables import image_rows
 from ray_ood.errors import UserError
@@ -26,10 +24,9 @@ _MANUAL_ROUTE = (
 _BY_HAND = Download(urls=(), sha256=None, by_hand=_MANUAL_ROUTE, saved_as="PACS.zip")
 
 
-class Recipe(Settings):
+class Recipe(Subset):
     # The domain that is the test split of a run without folds.
     holdout: Domain = "sketch"
-    seed: Seed = 0
 
 
 def read(recipe: Recipe, source: Path | None) -> Source:
@@ -41,6 +38,7 @@ def read(recipe: Recipe, source: Path | None) -> Source:
         classes=_CLASSES,
         environments=_DOMAINS,
         origin=recipe.model_dump(),
+        notes=recipe.notes(),
     )
     return Source(description, _rows(recipe, source))
 
@@ -64,6 +62,10 @@ def _rows(recipe: Recipe, source: Path) -> Iterator[Rows]:
             for label, name in enumerate(_CLASSES)
             for file in _files(folder, domain, name)
         )
+        if recipe.rows and recipe.rows < len(table):
+            table = table.sample(recipe.rows, random_state=recipe.seed).sort_index(
+                ignore_index=True
+            )
         holdout = _DOMAINS.index(recipe.holdout)
         splits = domain_splits(table["environment"].to_numpy(), holdout, recipe.seed)
         yield from image_rows(folder, table, splits, folder, "Replace the file, or delete it.")
