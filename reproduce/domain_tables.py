@@ -14,8 +14,10 @@ from ray_ood.reporting.terminal.tables import percent
 from reproduce.figures import Row, markdown, spread, values
 from reproduce.table import Command, Findings, OwnTable, Run, Table
 
-# A run of PACS for each: its folder's name, and its `embed` settings.
-PACS_EMBEDDINGS: dict[str, dict[str, str]] = {"small": {}}
+# A run of PACS for each: its folder's name, and the overrides that choose its features.
+PACS_FEATURES = {
+    "small": ["embed.focus=tokens", "embed.precision=int8", "model.view=class_token"],
+}
 _LABEL = "label"
 
 
@@ -117,10 +119,7 @@ TABLES = [
         "pacs",
         [],
         "pacs",
-        [
-            Command(f"pacs-{name}", "pacs", (), [f"embed.{k}={v}" for k, v in embed.items()])
-            for name, embed in PACS_EMBEDDINGS.items()
-        ],
+        [Command(f"pacs-{name}", "pacs", (), features) for name, features in PACS_FEATURES.items()],
         folds_table,
         _FROZEN,
     ),
