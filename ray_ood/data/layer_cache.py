@@ -79,11 +79,11 @@ class LayerCache:
                 files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
         wanted = max(size, int(self.limit * _SHARE_BETWEEN_COUNTS))
         free = shutil.disk_usage(self.folder).free - _FREE_BYTES
-        room = min(self.limit - sum(size for _, size, _ in files), free)
-        for used, size, path in sorted(files):
+        room = min(self.limit - sum(taken for _, taken, _ in files), free)
+        for used, taken, path in sorted(files):
             if room >= wanted or used > self.opened - _IDLE_SECONDS:
                 break
             with contextlib.suppress(OSError):
                 os.unlink(path)
-                room += size
+                room += taken
         return min(room, wanted)

@@ -127,8 +127,8 @@ class Pretrained(nn.Module):
         super().__init__()
         self.backbone, self.view, self.width = backbone, view, width
         self.partial: PartialTuning | None = None
-        self.register_state_dict_post_hook(_drop_frozen)
-        self.register_load_state_dict_pre_hook(_add_frozen)
+        self.register_state_dict_post_hook(_drop_frozen)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_add_frozen)  # type: ignore[no-untyped-call]
 
     def tune_in_part(self, settings: ModelSettings, pin: Pin) -> PartialTuning:
         """From now on its state dict, and so every checkpoint, holds only what is trained."""

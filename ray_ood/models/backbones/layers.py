@@ -39,12 +39,12 @@ def parameters_behind(values: Iterable[Any]) -> set[Tensor]:
     tensors = [value for value in values if isinstance(value, Tensor)]
     found = {tensor for tensor in tensors if isinstance(tensor, nn.Parameter)}
     waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
-    seen = {None}
+    seen: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return found | {getattr(node, "variable") for node in seen if hasattr(node, "variable")}  # noqa: B009
+    return found | {node.variable for node in seen if hasattr(node, "variable")}
 
 
 @dataclass

@@ -58,7 +58,7 @@ class PartialTuning:
         """Add each adapter to the weights beside it, which leaves the backbone's own modules."""
         for name, module in list(self.backbone.named_modules()):
             if hasattr(module, "lora_A"):
-                module.merge()  # type: ignore[operator]
+                module.merge()
                 self.backbone.set_submodule(name, module.get_submodule("base_layer"))
         vars(self.backbone.network).pop("peft_config", None)
 
