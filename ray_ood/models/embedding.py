@@ -95,8 +95,8 @@ class Embedding:
     def of(cls, dataset: Dataset, embed: EmbedSettings) -> "Embedding":
         if (embed.focus or embed.image_size) and dataset.manifest.inputs.kind == "text":
             raise UserError("A focus and an image size are for images, and the data is text.")
-        given = embed.model_dump(exclude_none=True) | {"attention_backbone": embed.attending}
-        return cls(dataset, **given)
+        given = embed.model_dump(exclude_none=True, exclude={"attention_backbone"})
+        return cls(dataset, attention_backbone=embed.attending, **given)
 
     @classmethod
     def like(
@@ -115,9 +115,8 @@ class Embedding:
 
     def load_backbone(self) -> Backbone:
         backbone = load_backbone(self.backbone, self.dataset.manifest.inputs.kind, pin=self.pin)
-        return as_recorded(
-            backbone, self.record, self._attending and self._attending.load_backbone()
-        )
+        attending = self._attending.load_backbone() if self._attending else None
+        return as_recorded(backbone, self.record, attending)
 
     def frozen(self, gpus: float) -> FrozenBackbone:
         return FrozenBackbone(self.load_backbone(), pick_device(gpus), self.precision)
@@ -152,7 +151,7 @@ class Embedding:
             precision=self.precision,
             image_size=self.image_size,
             focus=self.focus,
-            attending=self._attending and self._attending.record,
+            attending=self._attending.record if self._attending else None,
             **dict(self.pin),
         )
 

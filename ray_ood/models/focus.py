@@ -32,7 +32,8 @@ def _grid(backbone: Backbone) -> list[int]:
 
 
 def _last_layer(network: nn.Module, *names: str) -> nn.Module:
-    return [layer for path, layer in network.named_modules() if path.endswith(names)][-1]
+    paths = [path for path, _ in network.named_modules() if path.endswith(names)]
+    return network.get_submodule(paths[-1])
 
 
 def most_attended(attention: Tensor) -> Tensor:

@@ -114,8 +114,8 @@ def check_studies(experiment: Experiment, dataset: Dataset) -> None:
         for trial in study.extremes():
             given, family = inputs, family_of(trial.model)
             if experiment.embed:  # The views are not known until the backbone has run.
-                views = dict.fromkeys((trial.model.view or "features").split(JOIN), (1,))
-                given = Inputs(kind="features", views=views)
+                views = (trial.model.view or "features").split(JOIN)
+                given = Inputs(kind="features", views=dict.fromkeys(views, (1,)))
             if objection := family.objection(trial, given):
                 raise UserError(f"{study.name} cannot run here: {objection}.")
             if not trial.groups and (lacking := sorted(trial.needs("train") - known)):

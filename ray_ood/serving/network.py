@@ -118,5 +118,5 @@ def _of_a_benchmark(folder: Folder) -> Embedded | None:
 def _load_frozen(embedded: Embedded, model: Folder, moved: Location | None) -> Backbone:
     name = locate_backbone(embedded.backbone, embedded.pin, model, moved)
     backbone = load_backbone(name, embedded.inputs.kind, pin=embedded.pin)
-    attending = embedded.attending and _load_frozen(embedded.attending, model, None)
+    attending = _load_frozen(embedded.attending, model, None) if embedded.attending else None
     return as_recorded(backbone, embedded, attending)

@@ -65,7 +65,8 @@ class Models:
         if embedded.sha256 or (attending and attending.sha256):
             _ = self._frozen  # Refuses a folder that is gone, or holds other files.
         name = Folder.at(self.backbone).uri if self.backbone else self._named(embedded)
-        embedding = Embedding.like(embedded, dataset, name, attending and self._named(attending))
+        other = self._named(attending) if attending else None
+        embedding = Embedding.like(embedded, dataset, name, other)
         parts = [embedding.features(split, rows) for split, rows in self.sample.ids.items()]
         return {view: np.concatenate([part[view] for part in parts]) for view in parts[0]}
 
