@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import shutil
 import time
 import uuid
@@ -18,6 +19,8 @@ _FREE_BYTES = 2 << 30
 _IDLE_SECONDS = 3600
 # Other processes write too, so each counts the files again after filling this share of the limit.
 _SHARE_BETWEEN_COUNTS = 1 / 64
+# A row's file, whole or partly written. Any other file in the folder is somebody else's.
+_OURS = re.compile(r"[0-9a-f]{64}|\.[0-9a-f]{64}\.[0-9a-f]{32}")
 
 
 def limit_bytes() -> int:
@@ -33,7 +36,7 @@ class LayerCache:
 
     A full cache drops idle files, or else takes no more. Dropping the least recently used would
     gain nothing, since every epoch reads every row. A file that cannot be read or written is a
-    miss, and never an error.
+    miss, and never an error. A key is a SHA-256 in hexadecimal.
     """
 
     def __init__(self, source: Folder) -> None:
@@ -75,6 +78,8 @@ class LayerCache:
         self.folder.mkdir(parents=True, exist_ok=True)
         files = []
         for entry in os.scandir(self.folder):
+            if not _OURS.fullmatch(entry.name):
+                continue
             with contextlib.suppress(FileNotFoundError):
                 files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
         wanted = max(size, int(self.limit * _SHARE_BETWEEN_COUNTS))

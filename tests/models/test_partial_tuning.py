@@ -265,16 +265,18 @@ def test_what_cannot_work_is_refused(bert, tmp_path, monkeypatch):
 def test_the_cache_keeps_to_its_limit_and_drops_only_idle_rows(layers, tmp_path, monkeypatch):
     monkeypatch.setenv(LIMIT_VARIABLE, str(350 / 2**30))
     (source := Path(tmp_path, "private")).mkdir(0o700)
+    a, b, c, d, e = (letter * 64 for letter in "abcde")
     cache = LayerCache(Folder.at(source))
-    for key in "abcde":
+    for key in (a, b, c, d, e):
         cache[key] = bytes(100)
-    assert sorted(os.listdir(layers)) == list("abc")
-    assert not (layers / "a").stat().st_mode & 0o077
+    assert sorted(os.listdir(layers)) == [a, b, c]
+    assert not (layers / a).stat().st_mode & 0o077
 
-    for key in "ab":
-        os.utime(layers / key, (0, 0))
+    (layers / "notes.txt").write_bytes(bytes(1000))
+    for name in (a, b, "notes.txt"):
+        os.utime(layers / name, (0, 0))
     cache = LayerCache(Folder.at(source))
-    assert cache.get("a") == bytes(100) and cache.get("d") is None
-    for key in "de":
+    assert cache.get(a) == bytes(100) and cache.get(d) is None
+    for key in (d, e):
         cache[key] = bytes(100)
-    assert sorted(os.listdir(layers)) == list("acd")
+    assert sorted(os.listdir(layers)) == [a, c, d, "notes.txt"]
