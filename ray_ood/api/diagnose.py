@@ -16,7 +16,7 @@ from ray_ood.reporting.report_data import ReportData, Winner, best_erm
 from ray_ood.reporting.terminal.diagnosis import print_diagnosis
 from ray_ood.runs import RUN
 from ray_ood.runs.diagnosis import write_diagnosis
-from ray_ood.runs.folds import refuse_rows_of_fold
+from ray_ood.runs.folds import source_folder
 from ray_ood.serving.diagnosis import diagnose_models
 
 
@@ -102,9 +102,8 @@ def _winner(report_data: ReportData, method: str | None) -> Winner:
 
 def _open_data(report_data: ReportData, data: Location | None) -> Dataset:
     """The run's data from before any embedding. Its test files need not even be there."""
-    refuse_rows_of_fold(report_data.run)
     source, run = report_data.about.source or {}, report_data.run.folder
-    folder = Folder.at(data or source["folder"]) if data or source else None
+    folder = source_folder(report_data.run, data)
     if folder is None or not folder.has(MANIFEST):
         lack = f", which is not in {folder}" if folder else ""
         raise UserError(

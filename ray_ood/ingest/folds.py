@@ -31,7 +31,13 @@ class Cutter:
 
     def __init__(self, pool: Pool, settings: FoldSettings, seed: int) -> None:
         self.pool, self.settings, self.seed = pool, settings, seed
-        self.name = pool.dataset.manifest.name
+        self.name, origin = pool.dataset.manifest.name, pool.dataset.manifest.origin
+        if origin.get("time") or origin.get("time_order"):
+            raise UserError(
+                f"{self.name} is split by time, and folds would train on later rows to test on "
+                "earlier ones. Leave out folds. If the order does not matter, prepare the table "
+                "again without --time or --time-order."
+            )
         # The name of each fold, and the fold that tests each row. A row in -1 is never tested.
         self.names, self.fold = self._by_environment() if settings.by else self._by_count()
 

@@ -56,6 +56,13 @@ class Pool:
         homes = self.starts.searchsorted(self.order, "right") - 1
         return self.order[np.isin(list(self.dataset.manifest.splits), splits)[homes]]
 
+    def labels_as(self, split: str, rows: np.ndarray) -> Labels:
+        """No row trains with an attribute unless the dataset's own training rows have some."""
+        labels = self.labels.take(rows)
+        if split == "train" and not self.dataset.manifest.splits["train"].known["attribute"]:
+            return replace(labels, attribute=None)
+        return labels
+
     def _hashes(self) -> tuple[np.ndarray, np.ndarray]:
         """A hash of each row's input, and a code that is equal among copies."""
         kind, exact = self.dataset.manifest.inputs.kind, []
@@ -114,7 +121,7 @@ class Pool:
         return replace(written, pins=dataset.pins)
 
     def _rows(self, split: str, rows: np.ndarray, inputs: Mapping[str, Any]) -> Rows:
-        labels, names = self.labels.take(rows), self.names.take(rows)
+        labels, names = self.labels_as(split, rows), self.names.take(rows)
         return Rows(
             split,
             names["name"].to_pylist(),

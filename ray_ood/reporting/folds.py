@@ -50,6 +50,12 @@ class FoldWinner:
     entry: dict[str, Any]
     model: str
 
+    @property
+    def validation(self) -> float:
+        """The score by which its fold chose it."""
+        entry = self.entry
+        return float(entry.get("left_out_score", entry["validation"][entry["selection"]]))
+
     def hits(self, cell: str | None) -> Hits:
         """On the test rows, by `cell`, or else all together."""
         folders = self.run.winner(self.study), self.run.stored_rows(self.study)
@@ -94,7 +100,7 @@ class FoldRow:
 
     @property
     def validation(self) -> float:
-        return float(mean(w.entry["validation"][w.entry["selection"]] for w in self.winners))
+        return mean(winner.validation for winner in self.winners)
 
     @property
     def model(self) -> str:
@@ -208,6 +214,8 @@ def _winners(report_data: ReportData, runs: Mapping[str, Run], study: str) -> li
 
 
 def _best(winners: tuple[FoldWinner, ...]) -> FoldWinner:
+    if winners[0].entry["fold_selection"] == "leave_one_domain_out":
+        return max(winners, key=lambda winner: winner.validation)
     name = recommend({winner.study: winner.entry for winner in winners})
     return next(winner for winner in winners if winner.study == name)
 

@@ -1,6 +1,9 @@
 """The folds of a run. Each is a whole run of its own, in `folds/`."""
 
+from ray_ood.data.dataset import read_manifest
+from ray_ood.data.manifest import MANIFEST
 from ray_ood.errors import UserError
+from ray_ood.io.storage import Folder, Location
 from ray_ood.runs.about import ABOUT, About
 from ray_ood.runs.run import Run
 
@@ -11,9 +14,13 @@ def fold_runs(run: Run) -> dict[str, Run]:
     return {name: run.fold(name) for name in names}
 
 
-def refuse_rows_of_fold(run: Run) -> None:
-    """Call this before looking for a run's dataset."""
+def source_folder(run: Run, data: Location | None) -> Folder | None:
+    """Where to look for a run's rows. Splits that were drawn again move with the run."""
     if "folds" in run.stored()["identity"] and run.folder.has(ABOUT) and not fold_runs(run):
         raise UserError(
             f"{run.folder} is a fold, which keeps no dataset to take rows from. Name its run."
         )
+    source, redrawn = About.read(run).source or {}, run.redrawn
+    if redrawn.has(MANIFEST) and read_manifest(redrawn).fingerprint == source.get("fingerprint"):
+        return redrawn
+    return Folder.at(data or source["folder"]) if data or source else None

@@ -129,7 +129,7 @@ def _check_methods(experiment: Experiment, pool: Pool, cut: Cut) -> None:
     """Before anything is embedded: a method may need more environments than a fold leaves it."""
     trials = [t for study in experiment.studies for t in study.extremes() if not t.groups]
     for splits in filter(None, [cut.splits, *cut.inner.values()]):
-        labels = pool.labels.take(splits["train"])
+        labels = pool.labels_as("train", splits["train"])
         for trial in trials:
             trial.method.check(trial.config, labels.keeping(trial.needs("train")))
 

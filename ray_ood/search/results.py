@@ -99,13 +99,17 @@ def _add_folds(
     for entry in entries.values():
         entry |= {"folds": {}, "fold_selection": select, "test_without_folds": entry["test"]}
     for name, fold in runs.items():
-        found = gather_results(fold, read_studies(fold))["methods"] if fold.stored() else {}
+        studies = read_studies(fold)
+        found = gather_results(fold, studies)["methods"] if fold.stored() else {}
         for study, entry in entries.items():
             own, where = found.get(study, {}), fold.winner(study).uri[len(run.folder.uri) + 1 :]
             entry["folds"][name] = {key: own.get(key) for key in _OF_A_FOLD} | {
                 "fold_selection": select,
                 "folder": where if "folder" in own else None,
             }
+            if select == "leave_one_domain_out" and "trial" in own:
+                chosen = next(r for r in studies[study][1] if r.number == own["trial"])
+                entry["folds"][name]["left_out_score"] = chosen.outcome.at_best("score")
     for entry in entries.values():
         tests = [fold["test"] for fold in entry["folds"].values()]
         each = [{s["seed"]: s["test"] for s in f["seeds"] or ()} for f in entry["folds"].values()]

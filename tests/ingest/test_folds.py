@@ -99,3 +99,26 @@ def test_a_table_without_its_values_is_refused_and_so_is_one_without_environment
     older = replace(dataset, manifest=dataset.manifest.model_copy(update={"values": None}))
     with pytest.raises(UserError, match="Prepare the table again"):
         Pool(older)
+
+
+@pytest.mark.parametrize("options", [{"time": "day"}, {"time_order": True}])
+def test_a_table_that_is_split_by_time_is_refused(options, tmp_path):
+    dataset = prepare_sites(make_sites().assign(day=np.arange(150) // 5), tmp_path, **options)
+    for settings in ({"by": "environment"}, {"count": 3}):
+        with pytest.raises(UserError, match="is split by time"):
+            folds_of(dataset, **settings)
+
+
+@pytest.mark.parametrize("in_training", [False, True])
+def test_a_fold_trains_with_attributes_only_if_the_dataset_does(in_training, tmp_path):
+    inputs = Inputs(kind="features", views={"features": (1,)})
+    description = Description(name="t", inputs=inputs, classes=["a", "b"], attributes=["x", "y"])
+    rows = []
+    for split, n in zip(("train", "validation", "test"), np.arange(60).reshape(3, 20), strict=True):
+        attribute = n // 2 % 2 if in_training or split != "train" else None
+        rows.append(Rows(split, list(map(str, n)), {"features": n[:, None]}, n % 2, attribute))
+    dataset = write_dataset(Source(description, rows), Folder.at(tmp_path / "all"))
+    pool, folds = folds_of(dataset, count=2)
+    written = pool.write(folds["1"].splits, Folder.at(tmp_path / "1"))
+    known = [written.labels(split).attribute is not None for split in dataset.manifest.splits]
+    assert known == [in_training, True, True]

@@ -6,6 +6,7 @@ import math
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import ray_ood
@@ -80,6 +81,22 @@ def test_the_table_has_each_folds_test_score_their_mean_and_the_worst(data, tmp_
     (table,) = fold_tables(read_report_data(Folder.at(tmp_path)))
     gain = table.verdict.gains["swad"]
     assert 100 * gain.value == pytest.approx(np.mean(scores) - float(erm["mean"]), abs=0.05)
+
+
+@pytest.mark.slow
+def test_leaving_out_ranks_the_studies_by_their_scores_on_the_sites_left_out(data, tmp_path):
+    methods = {"still": {"method": "erm"}, "trained": {"method": "erm"} | TRAINED}
+    folds = {"by": "environment", "select": "leave_one_domain_out"}
+    search(data, tmp_path, methods, seeds=0, folds=folds)
+    report_data = read_report_data(Folder.at(tmp_path))
+    still, trained = (report_data.results["methods"][name]["folds"] for name in methods)
+    trials = pd.read_parquet(tmp_path / "folds/south/trials.parquet").query("best")
+    assert trained["south"]["left_out_score"] == trials.set_index("study")["score"]["trained"]
+    for site in SITES:
+        assert trained[site]["validation"]["accuracy"] > still[site]["validation"]["accuracy"]
+        still[site]["left_out_score"] = trained[site]["left_out_score"] + 0.01
+    (table,) = fold_tables(report_data)
+    assert {table.erm.name, *(winner.study for winner in table.best.winners)} == {"still"}
 
 
 @pytest.mark.slow

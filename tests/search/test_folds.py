@@ -9,8 +9,10 @@ from PIL import Image
 
 import ray_ood
 from ray_ood import UserError
+from ray_ood.api.report import read_report_data
 from ray_ood.io.storage import Folder
 from ray_ood.models.backbones.base import FrozenBackbone
+from ray_ood.reporting.html.page import open_examples
 from ray_ood.runs.folds import fold_runs
 from ray_ood.runs.run import Run
 from ray_ood.search.leaving_out import mean_result
@@ -224,3 +226,13 @@ def test_what_cannot_work_is_refused_before_the_run_begins(overrides, message, d
     with pytest.raises(UserError, match=message):
         tune(data, tmp_path / "run", overrides)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_moved_run_finds_the_splits_that_it_drew_again(tmp_path):
+    data = sites(make_sites(), tmp_path / "data", holdout="site=east")
+    tune(data, tmp_path / "run", {"search.trials": 1})
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    report_data = read_report_data(Folder.at(moved))
+    for given in (None, data):
+        assert open_examples(report_data, given).folder.uri == report_data.run.redrawn.uri
+    assert ray_ood.diagnose(moved)

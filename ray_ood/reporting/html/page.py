@@ -16,7 +16,7 @@ from ray_ood.data.dataset import Dataset
 from ray_ood.data.manifest import MANIFEST
 from ray_ood.errors import UserError
 from ray_ood.evaluation.fairness import GAP_NAMES
-from ray_ood.io.storage import Folder, Location
+from ray_ood.io.storage import Location
 from ray_ood.reporting.advice import advice, probe_sentence
 from ray_ood.reporting.answers import Answer, answers
 from ray_ood.reporting.edges import edge_warnings, widening_command
@@ -30,7 +30,7 @@ from ray_ood.reporting.remarks import cautions, largest_groups, remarks, unseen_
 from ray_ood.reporting.report_data import LEVELS, ReportData, Standings, Winner, run_names
 from ray_ood.reporting.terminal.metrics import fairness_remarks
 from ray_ood.reporting.terminal.tables import MOST_GROUPS, percent
-from ray_ood.runs.folds import refuse_rows_of_fold
+from ray_ood.runs.folds import source_folder
 from ray_ood.runs.leaderboard import leaderboard, shown_score, spelt
 from ray_ood.runs.records import best_record
 
@@ -52,11 +52,11 @@ class Example:
 
 def open_examples(report_data: ReportData, data: Location | None) -> Dataset:
     """The run's data as it was before any embedding."""
-    refuse_rows_of_fold(report_data.run)
+    folder = source_folder(report_data.run, data)
     source, run = report_data.about.source or {}, report_data.run.folder
-    if not data and not (source and Folder.at(source["folder"]).has(MANIFEST)):
+    if folder is None or not (data or folder.has(MANIFEST)):
         raise UserError(f"The examples need the prepared dataset of {run}. Name it with --data.")
-    dataset = Dataset.open(Folder.at(data or source["folder"]))
+    dataset = Dataset.open(folder)
     known = (source.get("fingerprint"), report_data.results["data"]["fingerprint"])
     if dataset.manifest.fingerprint not in known:
         raise UserError(
