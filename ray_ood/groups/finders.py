@@ -109,7 +109,7 @@ def ail_trial(dataset: Dataset, settings: InferenceSettings, seed: int) -> Trial
         "optimizer": {"name": "adam", "lr": 3e-3, "weight_decay": 1e-3 if pixels else 0.1},
         "training": {"steps": 150, "batch_size": 512, "evaluations": 1, "seed": seed},
     }
-    trial = parse_studies("ail", {"warmup": 1, **settings.ail}, shared)[0].trial({})
+    trial = parse_studies("ail", {"warmup": 1, "view": None, **settings.ail}, shared)[0].trial({})
     if trial.method_name != "ail" or trial.model.name not in HEADS:
         raise UserError("inference.ail must be the method ail, on the model linear or mlp.")
     return trial

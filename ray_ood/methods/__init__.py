@@ -2,6 +2,7 @@
 
 from ray_ood.methods.afr import AFR
 from ray_ood.methods.ail import AIL
+from ray_ood.methods.ail_balanced import BalancedAIL
 from ray_ood.methods.base import Method
 from ray_ood.methods.coral import CORAL
 from ray_ood.methods.correlation import Correlation
@@ -31,6 +32,7 @@ METHODS: dict[str, type[Method]] = {
     "rcsv": RCSV,
     "rcsv_u": RCSVU,
     "ail": AIL,
+    "ail_balanced": BalancedAIL,
     "irm": IRM,
     "vrex": VREx,
     "group_dro": GroupDRO,

@@ -73,10 +73,11 @@ class Clusters(nn.Module):
 
     def forward(self, codes: Tensor, label: Tensor) -> Tensor:
         """[rows, clusters]. It stays soft, so that a gradient reaches the codes."""
+        return self.logits(codes, label).softmax(-1)
+
+    def logits(self, codes: Tensor, label: Tensor) -> Tensor:
         offsets = codes.unsqueeze(-2) - self.centres[label]
-        return (self.biases[label] - (self.precisions[label] * offsets.square()).sum(-1)).softmax(
-            -1
-        )
+        return self.biases[label] - (self.precisions[label] * offsets.square()).sum(-1)
 
     def fit(self, codes: Tensor, label: Tensor, kind: Clustering, seed: int) -> None:
         from sklearn.cluster import KMeans

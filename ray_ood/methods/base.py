@@ -145,6 +145,9 @@ class Stage:
         A mask over the split. Only these rows are drawn, with replacement.
     relabel : callable, optional
         Takes the split's labels, and returns those that the samplers and the loss should see.
+    packed : bool, default True
+        Set it to False if the stage trains modules of the method that all members of a pack
+        have in common. Its loss is then one number, and each `Move` names its optimiser.
     averaged : callable, optional
         For a stage whose result is an average of weights. At each evaluation it takes the
         classifier and its validation loss, and returns a context manager within which the
@@ -180,6 +183,7 @@ class Stage:
     anew: bool = False
     rows: np.ndarray | None = None
     relabel: Callable[[Labels], Labels] | None = None
+    packed: bool = True
     averaged: Callable[[Classifier, Tensor], AbstractContextManager[None]] | None = None
 
     def __post_init__(self) -> None:

@@ -1,9 +1,12 @@
 """Defaults that have changed since a release. A stored run goes on with those it began with."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ray_ood.io.events import note
+from ray_ood.methods.ail_environments import AUTO
+from ray_ood.runs.experiment import Experiment
+from ray_ood.runs.run import Run
 from ray_ood.training.study import Params, Study
 
 # All of these have a default range. A search stores the range, and only `train` stores the default.
@@ -30,3 +33,18 @@ def at_first_defaults(study: Study, stored: Mapping[str, Study]) -> Study:
         listed = ", ".join(f"{key} {value:g}" for key, value in kept.items())
         note(f"{study.name} keeps {listed}, as when it began. A new --out gets today's defaults.")
     return replace(now, fixed=now.fixed | kept)
+
+
+def with_first_views(experiment: Experiment, run: Run, restart: Collection[str]) -> Experiment:
+    """AIL's `view` was null by default. A stored study that has null keeps it in place of auto."""
+    stored = {name: study for name, study in run.studies().items() if name not in restart}
+
+    def kept(study: Study) -> Study:
+        if study.method != "ail" or study.name not in stored or study.space()["view"] != AUTO:
+            return study
+        if stored[study.name].space().get("view", AUTO) is not None:
+            return study
+        note(f"{study.name} keeps view null, as when it began. A new --out gets today's defaults.")
+        return replace(study, fixed=study.fixed | {"view": None})
+
+    return replace(experiment, studies=[kept(study) for study in experiment.studies])

@@ -17,6 +17,7 @@ from ray_ood.io.events import Event, emit, note
 from ray_ood.io.storage import Folder
 from ray_ood.models.embedding import Embedding
 from ray_ood.runs.about import About
+from ray_ood.runs.defaults import with_first_views
 from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.lease import Lease
 from ray_ood.runs.run import Run
@@ -98,6 +99,7 @@ def prepare(request: Request, executor: Executor) -> Prepared:
     made_from = experiment.source if experiment.data in BENCHMARKS else dataset.folder
     run = Run(request.out.as_private_as(made_from) if made_from else request.out)
     experiment = with_rule(with_decision(experiment, run), dataset, run, restart)
+    experiment = with_first_views(experiment, run, restart)
     experiment = without_idle_ranges(experiment, dataset, run, restart)
     if request.from_run:
         experiment = with_first_trials(experiment, request.from_run)

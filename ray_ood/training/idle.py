@@ -10,16 +10,17 @@ from ray_ood.training.family import family_of
 from ray_ood.training.study import Study
 from ray_ood.training.trial import TrialConfig
 
+_AIL = ("ail", "ail_balanced")
 # In these methods, a setting with this value turns the other settings off.
 _SWITCHES: list[tuple[tuple[str, ...], str, object, tuple[str, ...]]] = [
     (("rcsv", "rcsv_u"), "lambda", 0, ("rho", "gamma", "absent_groups")),
     (("rcsv_u",), "tails", "loss", ("view",)),
     (("group_dro",), "eta", 0, ("adjustment",)),
     (("jtt",), "weight", 1, ("first",)),
-    (("ail",), "adversarial", False, ("adversary_steps", "adversary_lr", "adversary_slow_lr")),
-    (("ail",), "adversarial", False, ("adversary_batch_size",)),
-    (("ail",), "adversary_steps", 0, ("adversary_lr", "adversary_batch_size")),
-    (("ail",), "vae_steps", 0, ("vae_lr", "vae_batch_size")),
+    (("ail",), "adversarial", False, ("adversary_slow_lr",)),
+    (_AIL, "adversarial", False, ("adversary_steps", "adversary_lr", "adversary_batch_size")),
+    (_AIL, "adversary_steps", 0, ("adversary_lr", "adversary_batch_size")),
+    (_AIL, "vae_steps", 0, ("vae_lr", "vae_batch_size")),
 ]
 _OPTIMIZER = ("name", "lr", "weight_decay", "momentum", "schedule")
 # All that only the first stage of DFR and AFR reads.

@@ -197,20 +197,21 @@ class Learner:
             members = [move.optimizer or trial.optimizer for trial in self.trials]
             self.optimizers.append(
                 PackOptimizer(parameters, members)
-                if self.packed
+                if self.packed and stage.packed
                 else SingleOptimizer(parameters, members[0])
             )
 
     def loss(self, stage: Stage, step: Step) -> Tensor:
         """One number for each member. Any other shape would be summed without a word."""
-        loss, shape = stage.loss(step), (len(self.trials),) * self.packed
+        packed = self.packed and stage.packed
+        loss, shape = stage.loss(step), (len(self.trials),) * packed
         if not isinstance(loss, Tensor) or loss.shape != shape:
             given = list(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
             raise UserError(
                 f"The loss of {type(self.method).__name__} gave {given}. It must return a tensor "
                 + (
                     f"with a number for each packed trial, {list(shape)}, as `.mean(-1)` does."
-                    if self.packed
+                    if packed
                     else "of one number, as `.mean()` does."
                 )
             )
@@ -219,6 +220,8 @@ class Learner:
                 f"The loss of {type(self.method).__name__} has no gradient. Compute it from "
                 "`step.logits()` or `step.losses()`, without `detach` or `item`."
             )
+        if self.packed and not packed:  # All members report it, and its gradient counts once.
+            return torch.cat([loss[None], loss.detach().expand(len(self.trials) - 1)])
         return loss
 
     def loss_gradient(self, loss: Tensor) -> Tensor:
@@ -260,7 +263,9 @@ class Learner:
         index = torch.tensor(members, device=self.device)
         states = [optimizer.state() for optimizer in self.optimizers]
         self.trials = [self.trials[member] for member in members]
-        for module in (*self.model.head.modules(), *self.method.modules()):
+        moves = [move for stage in self.method.stages() if not stage.packed for move in stage.moves]
+        common = {module for move in moves if move.module for module in move.module.modules()}
+        for module in {*self.model.head.modules(), *self.method.modules()} - common:
             for name, parameter in list(module.named_parameters(recurse=False)):
                 setattr(module, name, nn.Parameter(parameter.detach()[index]))
         for name in self.method.member_buffers:
