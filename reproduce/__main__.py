@@ -7,7 +7,14 @@ from ray_ood import UserError, as_command
 from ray_ood.io.console import print_event
 from ray_ood.io.events import listening, note
 from ray_ood.io.storage import Folder
-from reproduce import ail_tables, domain_tables, group_tables, record_tables, synthetic_tables
+from reproduce import (
+    ail_further_tables,
+    ail_tables,
+    domain_tables,
+    group_tables,
+    record_tables,
+    synthetic_tables,
+)
 from reproduce.build import Builder, choose
 from reproduce.pages import Pages
 from reproduce.table import RUNS
@@ -16,6 +23,7 @@ TABLES = [
     *group_tables.TABLES,
     *synthetic_tables.TABLES,
     *ail_tables.TABLES,
+    *ail_further_tables.TABLES,
     *record_tables.TABLES,
     *domain_tables.TABLES,
 ]

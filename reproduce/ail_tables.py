@@ -43,7 +43,7 @@ FIXED = {"method": "ail", "lambda": 1, "clusters": 2, "beta": 0, "adversary_step
 UNSEARCHED = ["optimizer.lr=5e-3", "optimizer.weight_decay=1e-3", "search.seeds=2"]
 
 # A row of an ablation: its label noise, the settings that differ from FIXED, the paper's figure.
-Cell = tuple[float, dict[str, Any], float]
+Cell = tuple[float, dict[str, Any], float | None]
 _BY_CLUSTERS: list[Cell] = [(USUAL_NOISE, {"clusters": t}, p) for t, p in PAPER_BY_CLUSTERS.items()]
 _BY_ADVERSARY: list[Cell] = [
     (noise, {**settings, "adversarial": adversarial}, papers[adversarial])
@@ -55,21 +55,21 @@ _BY_ADVERSARY: list[Cell] = [
 ]
 
 
-def _lowest(entry: Entry) -> list[float]:
+def lowest_of(entry: Entry) -> list[float]:
     return values(entry, "worst_environment", "all_environments")
 
 
-def _test_rows(entry: Entry) -> int:
+def test_size(entry: Entry) -> int:
     rows: int = entry["test"]["environments"][0]["n"]
     return rows
 
 
-def _environments(entry: Entry) -> Row:
+def environments(entry: Entry) -> Row:
     """The mean over seeds in each environment, and the mean of each seed's lowest."""
     return {
         f"{cell['split'].partition('_')[0]} {cell['environment']}": figure
         for cell, figure in cell_means(entry, "all_environments", "environments")
-    } | {"lowest": spread(_lowest(entry))}
+    } | {"lowest": spread(lowest_of(entry))}
 
 
 def _found(entry: Entry, minority: str) -> str:
@@ -84,14 +84,14 @@ def _found(entry: Entry, minority: str) -> str:
 def sst2_table(runs: Sequence[Run]) -> Findings:
     entries, rows = runs[0].entries, []
     for name, entry in entries.items():
-        ours = _environments(entry)
+        ours = environments(entry)
         rows.append({"method": f"`{name}`", **budget(entry), **ours})
         if paper := PAPER_SST2.get(name):
             theirs = zip(ours, map(published, [*paper, min(paper)]), strict=True)
             rows.append({"method": "*the paper's*", **dict(theirs)})
-    lowest = {name: _lowest(entry) for name, entry in entries.items()}
+    lowest = {name: lowest_of(entry) for name, entry in entries.items()}
     claims = [
-        beats("AIL is steadier than ERM", lowest, "ail", ["erm"], _test_rows(entries["ail"])),
+        beats("AIL is steadier than ERM", lowest, "ail", ["erm"], test_size(entries["ail"])),
         reaches("AIL reaches its figure", lowest["ail"], PAPER_SST2["ail"][-1]),
     ]
     return Findings([markdown(rows), _found(entries["ail"], "with a misleading mark")], claims)
@@ -102,10 +102,10 @@ def rivals_table(runs: Sequence[Run]) -> Findings:
     for run in runs:
         entries, noise = run.entries, f"{run.results['data']['origin']['label_noise']:g}"
         rows += [
-            {"label noise": noise, "method": f"`{name}`", **budget(entry), **_environments(entry)}
+            {"label noise": noise, "method": f"`{name}`", **budget(entry), **environments(entry)}
             for name, entry in entries.items()
         ]
-        lowest, size = {n: _lowest(e) for n, e in entries.items()}, _test_rows(entries["ail"])
+        lowest, size = {n: lowest_of(e) for n, e in entries.items()}, test_size(entries["ail"])
         claim = f"at noise {noise}, AIL leads those without environments"
         claims.append(beats(claim, lowest, "ail", _BLIND, size))
         if "irm" in entries:
@@ -134,7 +134,7 @@ def poison_table(runs: Sequence[Run]) -> Findings:
             }
         )
     tests = {name: values(entry, "accuracy") for name, entry in entries.items()}
-    size = _test_rows(entries["erm"])
+    size = test_size(entries["erm"])
     claims = [
         beats("the poison hurts ERM", tests, "erm, no poison", ["erm"], size),
         beats("AIL resists it best", tests, "ail", ["erm", "wrm", "dgbr"], size),
@@ -171,15 +171,15 @@ def ablation_table(cells: Sequence[Cell], runs: Sequence[Run]) -> Findings:
         {
             "label noise": str(noise),
             "settings": _title(settings),
-            **_environments(entry),
-            "the paper's test": published(paper),
+            **environments(entry),
+            **({"the paper's test": published(paper)} if paper else {}),
             "colour explained": f"{100 * entry['findings']['attribute_explained']:.0f}",
         }
         for (noise, settings, paper), entry in zip(cells, entries, strict=True)
     ]
-    lowest, size = [_lowest(entry) for entry in entries], _test_rows(entries[0])
+    lowest, size = [lowest_of(entry) for entry in entries], test_size(entries[0])
     if "clusters" in cells[0][1]:
-        ours, theirs = [100 * mean(each) for each in lowest], [cell[2] for cell in cells]
+        ours, theirs = [100 * mean(each) for each in lowest], [*PAPER_BY_CLUSTERS.values()]
         spans = [max(figures) - min(figures) for figures in (ours, theirs)]
         evidence = f"our figures span {spans[0]:.1f} points, the paper's {spans[1]:.1f}"
         claim = verdict(spans[0] <= spans[1], "the number of clusters matters little", evidence)
@@ -191,8 +191,8 @@ def ablation_table(cells: Sequence[Cell], runs: Sequence[Run]) -> Findings:
     return Findings([markdown(rows)], [claim])
 
 
-def _ablation(name: str, paper: str, cells: Sequence[Cell]) -> Table:
-    return Table(name, [paper], "mnist", _ablation_commands(cells), partial(ablation_table, cells))
+def ablation(name: str, papers: Sequence[str], cells: Sequence[Cell]) -> Table:
+    return Table(name, papers, "mnist", _ablation_commands(cells), partial(ablation_table, cells))
 
 
 _SST2 = Command("punctuated_sst2", "punctuated_sst2")
@@ -253,6 +253,6 @@ TABLES = [
         ],
         poison_table,
     ),
-    _ablation("adversary", "ail-3", _BY_ADVERSARY),
-    _ablation("clusters", "ail-4", _BY_CLUSTERS),
+    ablation("adversary", ["ail-3"], _BY_ADVERSARY),
+    ablation("clusters", ["ail-4"], _BY_CLUSTERS),
 ]

@@ -12,6 +12,17 @@ methods:
     clusters: {int: [2, 9]}
     beta: {choice: [0, 0.001, 0.002, 0.003]}
     adversary_steps: 150
+  # Our variant. Its settings were fixed on validation, and its last step is taken.
+  ail_balanced:
+    lambda: 0.3
+    balance: 1
+    label_noise: 0.2
+    feature_noise: 0.2
+    probe_decay: 0.1
+    adversary_steps: 150
+    model: {width: 128}
+    optimizer: {name: adamw, lr: 5e-3, weight_decay: 0.3}
+    training: {steps: 1500, batch_size: 512, evaluations: 1}
   # These two must tell e = 0.1 from e = 0.2, which takes large batches and a long first stage.
   irm: &given
     lambda: {loguniform: [250, 1000], default: 500}

@@ -10,6 +10,15 @@ methods:
   ail:
     vae_steps: 300
     adversary_steps: 150
+  # Our variant, which here learns from the largest cluster of each class alone.
+  ail_largest:
+    method: ail_balanced
+    balance: -12
+    adversarial: false
+    lambda: 0
+    label_noise: 0
+    probe_decay: 0.1
+    vae_steps: 300
 optimizer:
   name: adam
   lr: {loguniform: [1e-3, 3e-2], default: 1e-2}

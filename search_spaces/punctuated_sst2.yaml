@@ -11,6 +11,7 @@ methods:
     lambda: {loguniform: [0.3, 10], default: 3}
     clusters: {int: [2, 9]}
     beta: {choice: [0, 0.001, 0.002, 0.003]}
+    view: null  # The head reads mean_token already.
     warmup: 1
     vae_steps: 300
   # It must tell e = 0.1 from e = 0.2, which takes large batches.

@@ -44,11 +44,12 @@ class BalancedAIL(FindsEnvironments):
     """Finds environments against a weak linear probe, and trains on batches balanced over them."""
 
     class Config(EnvironmentSettings):
-        balance: float = setting(1.0, {"uniform": [0.7, 1.4]})
+        lambda_: float = setting(0.3, {"loguniform": [0.03, 3]}, ge=0)
+        balance: float = setting(1.0, {"uniform": [0.8, 1.6]})
         label_noise: float = setting(0.1, {"uniform": [0, 0.25]}, ge=0, lt=0.5)
         feature_noise: float = setting(0.0, ge=0)
         probe_steps: int = setting(200, ge=1)
-        probe_decay: float = setting(0.03, ge=0)
+        probe_decay: float = setting(0.1, {"choice": [0.1, 1]}, ge=0)
 
     PACKED = ("lambda_", "balance", "label_noise")
 
