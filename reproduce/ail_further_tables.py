@@ -14,18 +14,15 @@ from reproduce.ail_tables import (
 from reproduce.figures import beats, budget, markdown, reaches, spread, values
 from reproduce.table import Command, Entry, Findings, Run, Table
 
+# Ten times the largest offset of the paper.
 _LARGE_OFFSETS: list[Cell] = [
-    (USUAL_NOISE, {"beta": beta, "adversarial": adversarial}, None)
-    for beta in (0.03, 0.1)
-    for adversarial in (False, True)
+    (USUAL_NOISE, {"beta": 0.03, "adversarial": adversarial}, None) for adversarial in (False, True)
 ]
-# Each is the experiment's `ail_largest`, but for one setting.
-_POISON_STUDIES = {
-    "equal_clusters": "balance: 1, adversarial: false",
-    "equal_rows": "balance: 0, adversarial: false",
-    "largest_after_adversary": "balance: -12, adversary_steps: 150",
-}
-_POISON_SHARED = "method: ail_balanced, lambda: 0, label_noise: 0, probe_decay: 0.1, vae_steps: 300"
+# The experiment's `ail_largest`, but for its `balance`.
+_EQUAL_CLUSTERS = (
+    "methods.equal_clusters={method: ail_balanced, balance: 1, adversarial: false, lambda: 0, "
+    "label_noise: 0, probe_decay: 0.1, vae_steps: 300}"
+)
 
 
 def _explained(entry: Entry) -> str:
@@ -80,8 +77,8 @@ def poison_weights_table(runs: Sequence[Run]) -> Findings:
 _POISON = Command(
     "poisoned_mnist-weights",
     "poisoned_mnist",
-    ["erm", "irm", *_POISON_STUDIES, "ail_largest"],
-    [f"methods.{name}={{{_POISON_SHARED}, {own}}}" for name, own in _POISON_STUDIES.items()],
+    ["erm", "irm", "equal_clusters", "ail_largest"],
+    [_EQUAL_CLUSTERS, "search.trials=4"],
 )
 _BALANCED = Command("colored_mnist-balanced", "colored_mnist", ["ail_balanced"], ["search.seeds=2"])
 _E5 = Command("punctuated_sst2-e5", "punctuated_sst2_e5")
