@@ -41,7 +41,8 @@ MEANINGS = {
     "`tokens` or `crop`.",
     "embed.attention_backbone": "The model whose attention finds the foreground. If unset, "
     "`facebook/dinov2-small`.",
-    "embed.precision": "As `training.precision`, or [`int8`](backbones.md#int8). If unset, `auto`.",
+    "embed.precision": "`float32`, `bfloat16` or [`int8`](backbones.md#int8). If unset or `auto`, "
+    "`bfloat16` where the hardware has it.",
     "model.name": "`linear`, `mlp`, `cnn`, [`trees`](trees.md), "
     "[your own class](extending.md#a-model), or a [backbone](backbones.md) to fine-tune under a "
     "new linear head.",
@@ -109,7 +110,8 @@ MEANINGS = {
     "folds.select": "[How a fold chooses its winner](folds.md#selection): `training_domain` or "
     "`leave_one_domain_out`.",
     "folds.validation": "The share of a fold's other rows that it validates on.",
-    "inference.view": "The view from which groups are inferred. If unset, `mean_patch` where it "
+    "inference.view": "The view from which groups are inferred. If unset, `background` or "
+    "`mean_patch` where it "
     "exists, and otherwise the first study's view.",
     "inference.backbone": "The frozen backbone that gives those views, if the experiment has no "
     "`embed`. If unset, the backbone that the first study fine-tunes.",

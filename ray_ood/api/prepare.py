@@ -255,7 +255,7 @@ def embed(
         Embed the foreground: the most attended quarter of the patches, or a square about them.
     attention_backbone : str, optional
         The model whose attention finds the foreground. Default: "facebook/dinov2-small".
-    precision : {"auto", "float32", "float64", "bfloat16", "int8"}, optional
+    precision : {"auto", "float32", "bfloat16", "int8"}, optional
         The backbone's arithmetic. Default: bfloat16 where the hardware has it, else float32.
 
     Returns

@@ -79,7 +79,7 @@ def embed(
         str | None,
         option(
             "NAME",
-            "float32, float64, bfloat16 or int8.",
+            "float32, bfloat16 or int8.",
             "bfloat16 where the hardware has it, else float32",
         ),
     ] = None,

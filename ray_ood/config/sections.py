@@ -172,7 +172,7 @@ class EmbedSettings(Settings):
     image_size: int | None = setting(None, ge=16)
     focus: Focus | None = None
     attention_backbone: str | None = None
-    precision: FrozenPrecision | None = None
+    precision: Literal["auto", "float32", "bfloat16", "int8"] | None = None
 
     @model_validator(mode="after")
     def _attends_with_a_focus(self) -> Self:

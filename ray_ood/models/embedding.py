@@ -30,7 +30,7 @@ from ray_ood.io.events import note, progress
 from ray_ood.io.storage import Folder, cache_folder
 from ray_ood.models.backbones import load_backbone, pin_backbone
 from ray_ood.models.backbones.base import Backbone, FrozenBackbone
-from ray_ood.models.focus import Focused
+from ray_ood.models.focus import Focused, shrink_for_crops
 from ray_ood.models.gpu_decoding import fastest_reader
 from ray_ood.models.hardware import local_cpus, own_threads, pick_device, usable_gpus
 
@@ -49,7 +49,23 @@ def as_recorded(backbone: Backbone, record: Embedded, attending: Backbone | None
         backbone.architecture["max_tokens"] = record.max_tokens
     if record.image_size:
         backbone.architecture["size"] = [record.image_size] * 2
+        try:
+            backbone.widths()
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise UserError(
+                f"'{record.backbone}' cannot read images of {record.image_size} pixels "
+                f"({summary(error)}). Leave out the image size."
+            ) from error
+    elif record.focus == "crop":
+        shrink_for_crops(backbone)
     return Focused(backbone, attending, record.focus) if attending and record.focus else backbone
+
+
+def _pinned(dataset: Dataset, backbone: str, pin: Pin) -> Dataset:
+    """A folder has only today's files, whatever `pin` says."""
+    if os.path.isdir(backbone):
+        pin = Pin(version=pin.version, sha256=folder_sha256(backbone, pin.version))
+    return replace(dataset, pins={**dataset.pins, backbone: pin})
 
 
 def embed_blocks(
@@ -135,11 +151,8 @@ class Embedding:
         return pin_backbone(self.backbone, self.dataset.manifest.inputs.kind)
 
     def _as_of(self, pin: Pin) -> "Embedding":
-        """The same request for an earlier version or revision. A folder has only today's files."""
-        if os.path.isdir(self.backbone):
-            pin = Pin(version=pin.version, sha256=folder_sha256(self.backbone, pin.version))
-        pins = {**self.dataset.pins, self.backbone: pin}
-        return replace(self, dataset=replace(self.dataset, pins=pins))
+        """The same request for an earlier version or revision."""
+        return replace(self, dataset=_pinned(self.dataset, self.backbone, pin))
 
     @property
     def record(self) -> Embedded:
@@ -260,6 +273,10 @@ class Embedding:
         is_same = made_by in (again.pin.sha256 or self.backbone, self.backbone)
         made = there.embedded or self.record
         is_same &= all(getattr(made, key) == getattr(self, key) for key in _SETTINGS)
+        if made.attending and (name := self.attention_backbone):
+            again = replace(again, dataset=_pinned(again.dataset, name, made.attending.pin))
+            attended_by = made.attending.sha256 or made.attending.backbone
+            is_same &= attended_by == (again.dataset.pins[name].sha256 or name)
         if not is_same or (there.name, origin) != (manifest.name, manifest.origin):
             raise taken(out)
         return again

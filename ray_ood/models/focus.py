@@ -36,6 +36,13 @@ def _last_layer(network: nn.Module, *names: str) -> nn.Module:
     return network.get_submodule(paths[-1])
 
 
+def shrink_for_crops(backbone: Backbone) -> None:
+    if (_model_type(backbone) or "").startswith("dinov2"):
+        patch = backbone.network.config.patch_size
+        size = [patch * max(1, round(_CROP_SCALE * side)) for side in _grid(backbone)]
+        backbone.architecture["size"] = size
+
+
 def most_attended(attention: Tensor) -> Tensor:
     """The places [rows, kept] of the quarter of the patches that have the most attention."""
     flat = attention.flatten(1)
@@ -72,10 +79,6 @@ class Focused(ImageBackbone):
             raise UserError(f"The attention backbone must be {kinds}.")
         if focus == "tokens" and _model_type(backbone) not in _PLAIN_TRANSFORMERS:
             raise UserError(f"The focus `tokens` needs {kinds}. Use `crop` with this backbone.")
-        if focus == "crop" and (_model_type(backbone) or "").startswith("dinov2"):
-            patch = backbone.network.config.patch_size
-            size = [patch * max(1, round(_CROP_SCALE * side)) for side in _grid(backbone)]
-            backbone.architecture["size"] = size
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         tokens, attention = self._attend(images)

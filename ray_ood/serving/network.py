@@ -15,7 +15,7 @@ from ray_ood.io.events import note
 from ray_ood.io.storage import Folder, Location
 from ray_ood.models.backbones import load_backbone
 from ray_ood.models.backbones.base import Backbone, FrozenBackbone, to_device
-from ray_ood.models.backbones.locating import locate_backbone
+from ray_ood.models.backbones.locating import locate_frozen
 from ray_ood.models.classifier import Pretrained
 from ray_ood.models.description import DESCRIPTION, FORMAT
 from ray_ood.models.embedding import as_recorded
@@ -116,7 +116,8 @@ def _of_a_benchmark(folder: Folder) -> Embedded | None:
 
 
 def _load_frozen(embedded: Embedded, model: Folder, moved: Location | None) -> Backbone:
-    name = locate_backbone(embedded.backbone, embedded.pin, model, moved)
-    backbone = load_backbone(name, embedded.inputs.kind, pin=embedded.pin)
-    attending = _load_frozen(embedded.attending, model, None) if embedded.attending else None
-    return as_recorded(backbone, embedded, attending)
+    (name, other), kind = locate_frozen(embedded, model, moved), embedded.inputs.kind
+    attending = None
+    if other and embedded.attending:
+        attending = load_backbone(other, kind, pin=embedded.attending.pin)
+    return as_recorded(load_backbone(name, kind, pin=embedded.pin), embedded, attending)

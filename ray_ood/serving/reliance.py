@@ -8,12 +8,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ray_ood.data.arrays import from_arrow
-from ray_ood.data.manifest import Embedded
-from ray_ood.data.pins import LOCAL, RunPins
 from ray_ood.data.samplers import generator
 from ray_ood.groups.cues.base import Altered, Cue, Sample
-from ray_ood.io.storage import Folder, Location
+from ray_ood.io.storage import Location
 from ray_ood.models.backbones.base import FrozenBackbone
+from ray_ood.models.backbones.locating import locate_frozen
 from ray_ood.models.embedding import Embedding
 from ray_ood.models.saving import load_model
 from ray_ood.runs.records import LOGITS
@@ -61,20 +60,10 @@ class Models:
         dataset, embedded = self.sample.dataset, self._networks[self.studies[0]].saved.embedded
         if embedded is None or dataset.manifest.inputs.kind not in ("images", "pixels"):
             return {}
-        attending = embedded.attending
-        if embedded.sha256 or (attending and attending.sha256):
-            _ = self._frozen  # Refuses a folder that is gone, or holds other files.
-        name = Folder.at(self.backbone).uri if self.backbone else self._named(embedded)
-        other = self._named(attending) if attending else None
-        embedding = Embedding.like(embedded, dataset, name, other)
+        names = locate_frozen(embedded, self.run.winner(self.studies[0]), self.backbone)
+        embedding = Embedding.like(embedded, dataset, *names)
         parts = [embedding.features(split, rows) for split, rows in self.sample.ids.items()]
         return {view: np.concatenate([part[view] for part in parts]) for view in parts[0]}
-
-    def _named(self, embedded: Embedded) -> str:
-        """The backbone's name, or the folder that the run has recorded for it."""
-        if embedded.backbone != LOCAL:
-            return embedded.backbone
-        return RunPins.read(self.run.folder).folder_of(embedded.sha256 or "") or LOCAL
 
     def _decided(self, name: str, logits: np.ndarray, places: np.ndarray) -> np.ndarray:
         attribute = None if self.attribute is None else self.attribute[places]

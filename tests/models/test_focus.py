@@ -1,6 +1,7 @@
 """The foreground views, int8, and the cache by row."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -114,6 +115,10 @@ def test_a_search_among_joined_views_is_followed_by_predict_onnx_and_the_page(vi
     session = onnxruntime.InferenceSession(ray_ood.export(run, out=tmp_path / "model.onnx"))
     np.testing.assert_allclose(session.run(["logits"], {"pixels": pixels})[0], expected, atol=1e-3)
 
+    copy = shutil.copytree(run / "winners/erm", tmp_path / "shared/model")
+    moved = ray_ood.load(copy, backbone=shutil.copytree(vit, tmp_path / "moved"))
+    np.testing.assert_allclose(moved._network.logits(pixels), expected, atol=1e-4)
+
     ray_ood.report(run, examples=True)
     section = (run / "report.html").read_text().split("What the focus kept")[1]
     assert section.partition("</section>")[0].count("data:image/jpeg") == 12
@@ -125,6 +130,8 @@ def test_a_focus_that_cannot_work_is_refused(vit, tmp_path):
         Embedding.of(make_text(tmp_path), EmbedSettings(backbone=vit, focus="crop"))
     with pytest.raises(UserError, match="only with a focus"):
         EmbedSettings.parse({"backbone": vit, "attention_backbone": vit}, "embed")
+    with pytest.raises(UserError, match="cannot read images of 112 pixels"):
+        Embedding(make_images(tmp_path), vit, image_size=112).load_backbone()
     resnet = load_backbone("torchvision/resnet18", "images", pretrained=False)
     with pytest.raises(UserError, match="Use `crop` with this backbone"):
         Focused(resnet, load_backbone(vit, "images"), "tokens")

@@ -2,6 +2,7 @@
 
 import os
 
+from ray_ood.data.manifest import Embedded
 from ray_ood.data.pins import LOCAL, Pin, RunPins, folder_sha256
 from ray_ood.errors import UserError
 from ray_ood.io.storage import Folder, Location
@@ -35,3 +36,18 @@ def locate_backbone(name: str, pin: Pin, model: Folder, moved: Location | None) 
             "Say where those are with --backbone."
         )
     return name
+
+
+def locate_frozen(
+    embedded: Embedded, model: Folder, moved: Location | None
+) -> tuple[str, str | None]:
+    """The frozen backbone, and any attention backbone. `moved` is whichever has its files."""
+    if (attending := embedded.attending) is None:
+        return locate_backbone(embedded.backbone, embedded.pin, model, moved), None
+    folder = Folder.at(moved).uri if moved else ""
+    attends = os.path.isdir(folder) and folder_sha256(folder, attending.version) == attending.sha256
+    embeds = not attends or embedded.sha256 == attending.sha256
+    return (
+        locate_backbone(embedded.backbone, embedded.pin, model, moved if embeds else None),
+        locate_backbone(attending.backbone, attending.pin, model, moved if attends else None),
+    )
