@@ -17,6 +17,9 @@ PUBLISHED = dict(zip(LEVELS, (91.4, 94.1, 93.0, 90.6), strict=True))
 # Land birds that the benchmark labels as waterbirds. Each is a folder of its images.
 MISLABELLED = ("021.Eastern_Towhee", "088.Western_Meadowlark", "102.Western_Wood_Pewee")
 _BLIND = ["erm", "xrm", "ermrs_yz_inferred", "logit_adjustment_inferred", "rcsv_inferred"]
+_BLIND_FOREGROUND = ["erm", "ermrs_yz_inferred", "group_dro_inferred", "logit_adjustment_inferred"]
+_OURS = ["erm", "rcsv_u", "rcsv_u_centroids", "ail", "ail_balanced"]
+_CORRECTED = "without the three species"
 
 
 def without_mislabelled(winner: Winner) -> list[float]:
@@ -43,29 +46,32 @@ def _headline(winner: Winner) -> str:
 
 def records_table(runs: Sequence[Run]) -> Findings:
     """The study that validation chose at each level, and then every study."""
-    levels, corrected = _by_level(runs), "without the three species"
     summary = [
         {
             "labels": level,
             "test": _headline(chosen),
-            corrected: spread(without_mislabelled(chosen)),
+            _CORRECTED: spread(without_mislabelled(chosen)),
             "published": f"{PUBLISHED[level]}",
         }
-        for level, winners in levels.items()
+        for level, winners in _by_level(runs).items()
         for chosen in [max(winners, key=lambda winner: winner.score)]
     ]
+    return Findings([markdown(summary), "Every study:", *studies_table(runs).parts])
+
+
+def studies_table(runs: Sequence[Run]) -> Findings:
     rows = [
         {
             "labels": level,
             "study": f"`{winner.name}`",
             "validation score": percent(winner.score),
             "test": spread(values(winner.entry, "worst_group")),
-            corrected: spread(without_mislabelled(winner)),
+            _CORRECTED: spread(without_mislabelled(winner)),
         }
-        for level, winners in levels.items()
+        for level, winners in _by_level(runs).items()
         for winner in winners
     ]
-    return Findings([markdown(summary), "Every study:", markdown(rows)])
+    return Findings([markdown(rows)])
 
 
 def backbones_table(runs: Sequence[Run]) -> Findings:
@@ -108,11 +114,13 @@ def elsewhere_table(runs: Sequence[Run]) -> Findings:
     return Findings([markdown(rows)])
 
 
-def _waterbirds(folder: str, experiment: str, *overrides: str) -> list[Command]:
+def _waterbirds(
+    folder: str, experiment: str, blind: Sequence[str], *overrides: str
+) -> list[Command]:
     """A run that selects by the true groups, and one that reads no attribute."""
     seeing = Command(folder, experiment, (), overrides)
-    blind = Command(f"{folder}-blind", experiment, _BLIND, overrides)
-    return [seeing, blind.changed("search.select=expected_inferred_groups")]
+    select = "search.select=expected_inferred_groups"
+    return [seeing, Command(f"{folder}-blind", experiment, blind, [*overrides, select])]
 
 
 def _elsewhere(experiment: str, source: str | None) -> Command:
@@ -130,8 +138,16 @@ TABLES = [
         "records",
         [],
         "waterbirds",
-        _waterbirds("records", "waterbirds_records"),
+        _waterbirds("records", "waterbirds_records", _BLIND_FOREGROUND),
         records_table,
+        "linear heads on a frozen backbone.",
+    ),
+    Table(
+        "records-class-token",
+        [],
+        "waterbirds",
+        [Command("records-class-token", "waterbirds_records", _OURS, ["model.view=class_token"])],
+        studies_table,
         "linear heads on a frozen backbone.",
     ),
     Table(
@@ -142,7 +158,7 @@ TABLES = [
             command
             for name, backbone in BACKBONES.items()
             for command in _waterbirds(
-                f"records-{name}", "waterbirds_whole_image", f"embed.backbone={backbone}"
+                f"records-{name}", "waterbirds_whole_image", _BLIND, f"embed.backbone={backbone}"
             )
         ],
         backbones_table,
