@@ -16,7 +16,7 @@ from reproduce.table import Command, Findings, OwnTable, Run, Table
 
 # A run of PACS for each: its folder's name, and the overrides that choose its features.
 PACS_FEATURES = {
-    "small": ["embed.focus=tokens", "embed.precision=int8", "model.view=class_token"],
+    "small": ["embed.focus=tokens", "embed.precision=int8"],
 }
 _LABEL = "label"
 
