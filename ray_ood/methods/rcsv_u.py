@@ -32,13 +32,15 @@ def centroid_tails(vectors: Tensor, label: Tensor, quantile: float) -> Tensor:
     """Marks the `quantile` of each class that a nearest-centroid classifier finds hardest.
 
     A row's margin is its squared distance from the nearest other class's mean, less that from
-    its own class's.
+    its own class's. A quantile of 0 marks the classifier's mistakes, whose margin is negative.
     """
     classes, place = label.unique(return_inverse=True)
     own = place.unsqueeze(-1) == torch.arange(len(classes))
     centroids = (own / own.sum(0)).to(vectors.dtype).T @ vectors
     closeness = 2 * vectors @ centroids.T - centroids.square().sum(-1)
     margin = closeness[own] - closeness.masked_fill(own, -torch.inf).amax(-1)
+    if not quantile:
+        return margin < 0
     in_tail = torch.zeros(len(label), dtype=torch.bool)
     for members in own.T:
         rows = members.nonzero()[:, 0]
@@ -60,8 +62,6 @@ class RCSVU(SpuriousVariation):
 
         @model_validator(mode="after")
         def _settings_agree(self) -> Self:
-            if self.tails == "centroids" and not self.quantile:
-                raise ValueError("`tails: centroids` needs a quantile above 0, such as 0.05")
             if self.tails == "loss" and self.quantile and self.absent_groups == "zero":
                 raise ValueError("with `absent_groups: zero`, a quantile would rank absent rows")
             return self

@@ -156,6 +156,7 @@ def test_a_tail_holds_the_rows_that_lie_furthest_towards_another_class():
     label = torch.tensor([0] * 5 + [2] * 3)
     assert centroid_tails(vectors, label, 0.4).nonzero().flatten().tolist() == [3, 4, 5, 6]
     assert centroid_tails(vectors, label, 0.01).nonzero().flatten().tolist() == [4, 5]
+    assert centroid_tails(vectors, label, 0).nonzero().flatten().tolist() == [3, 4]
 
 
 CENTROIDS = {"tails": "centroids", "quantile": 0.1, "risk_sampler": "class_balanced"}
@@ -180,13 +181,6 @@ def test_the_other_forms_of_rcsv_u_resume_and_pack(settings, check, tmp_path):
     assert CHECKS[check](Subject.of("rcsv_u", settings, Folder.at(tmp_path)))
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"tails": "centroids"}, "needs a quantile above 0"),
-        ({"absent_groups": "zero", "quantile": 0.1}, "would rank absent rows"),
-    ],
-)
-def test_settings_of_rcsv_u_that_contradict_each_other_are_refused(settings, message):
-    with pytest.raises(UserError, match=message):
-        make("rcsv_u", **settings)
+def test_a_quantile_of_absent_rows_is_refused():
+    with pytest.raises(UserError, match="would rank absent rows"):
+        make("rcsv_u", absent_groups="zero", quantile=0.1)
