@@ -41,7 +41,7 @@ def choose(tables: Sequence[Table], names: Sequence[str], full: bool) -> list[Ta
     return chosen
 
 
-def _hardware() -> str:
+def hardware() -> str:
     gpus = ray_ood.count_gpus()
     accelerators = f"{gpus or 'no'} GPU{'s' * (gpus > 1)}"
     if address_to_join():
@@ -72,7 +72,7 @@ def _method(table: Table, runs: Sequence[Run]) -> list[str]:
         name for run in runs for name, entry in run.entries.items() if entry["test"]["one_class"]
     ]
     sentences = [
-        f"Chosen by {rules} on validation. Seeds: {counts}. Run on {_hardware()}.",
+        f"Chosen by {rules} on validation. Seeds: {counts}. Run on {hardware()}.",
         *dict.fromkeys(note for run in runs for note in run.results["data"]["notes"]),
         *(f"`{name}` gave every test row one class, on at least one seed." for name in constant),
         *([f"**Reduced:** {table.reduced}"] if table.reduced else []),

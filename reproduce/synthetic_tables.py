@@ -132,6 +132,23 @@ def colours_table(runs: Sequence[Run]) -> Findings:
     return Findings([markdown([row for run in runs for row in _colour_rows(run)])], claims)
 
 
+def centroids_table(runs: Sequence[Run]) -> Findings:
+    return Findings([markdown(_colour_rows(runs[0]))])
+
+
+_CENTROIDS = Command(
+    "colored_mnist10-centroids",
+    "colored_mnist10_small",
+    ["rcsv_u_centroids"],
+    [
+        "methods.rcsv_u_centroids={method: rcsv_u, tails: centroids, quantile: 0.01}",
+        "methods.rcsv_u_centroids.risk_sampler=class_balanced",
+        *(f"methods.rcsv_u_centroids.{value}" for value in ("lambda=1", "rho=0.3", "gamma=1")),
+        "optimizer.lr=4e-3",
+        "training={steps: 2000, batch_size: 32, evaluations: 4}",
+        "search.seeds=2",
+    ],
+)
 _AS_PUBLISHED = Command(
     "toy-as-published",
     "toy",
@@ -157,6 +174,15 @@ TABLES = [
         "one alpha of five, images of 14 by 14, a CNN of width 12 in place of 200, 3,000 steps in "
         "place of 40 epochs, and 4 trials for each method. The ranges of RCSV and RCSV_U lie "
         "around values from a dozen and from six earlier validation runs; the others had none.",
+    ),
+    Table(
+        "colored_mnist10-centroids",
+        [],
+        "mnist",
+        [_CENTROIDS],
+        centroids_table,
+        "as for the table above, but 2,000 steps and no search. The settings are the better of two "
+        "earlier validation runs, and the quantile is the known share of rows in random colours.",
     ),
     Table(
         "colored_mnist10-full",
