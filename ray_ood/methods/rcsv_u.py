@@ -38,7 +38,7 @@ def centroid_tails(vectors: Tensor, label: Tensor, quantile: float) -> Tensor:
     own = place.unsqueeze(-1) == torch.arange(len(classes))
     centroids = (own / own.sum(0)).to(vectors.dtype).T @ vectors
     closeness = 2 * vectors @ centroids.T - centroids.square().sum(-1)
-    margin = closeness[own] - closeness.masked_fill(own, -torch.inf).amax(-1)
+    margin: Tensor = closeness[own] - closeness.masked_fill(own, -torch.inf).amax(-1)
     if not quantile:
         return margin < 0
     in_tail = torch.zeros(len(label), dtype=torch.bool)
