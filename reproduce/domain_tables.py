@@ -14,10 +14,8 @@ from ray_ood.reporting.terminal.tables import percent
 from reproduce.figures import Row, markdown, spread, values
 from reproduce.table import Command, Findings, OwnTable, Run, Table
 
-# A run of PACS for each: its folder's name, and the overrides that choose its features.
-PACS_FEATURES = {
-    "small": ["embed.focus=tokens", "embed.precision=int8"],
-}
+_SMALL = ["embed.focus=tokens", "embed.precision=int8"]
+_BASE = ["prepare.rows=2000", "embed.backbone=facebook/dinov2-base", "embed.precision=int8"]
 _LABEL = "label"
 
 
@@ -119,7 +117,26 @@ TABLES = [
         "pacs",
         [],
         "pacs",
-        [Command(f"pacs-{name}", "pacs", (), features) for name, features in PACS_FEATURES.items()],
+        [Command("pacs-small", "pacs", (), _SMALL)],
+        folds_table,
+        _FROZEN,
+    ),
+    Table(
+        "pacs-base",
+        [],
+        "pacs",
+        [Command("pacs-base", "pacs", ["erm"], _BASE)],
+        folds_table,
+        _FROZEN,
+    ),
+    Table(
+        "pacs-focus",
+        [],
+        "pacs",
+        [
+            Command(f"pacs-{view}", "pacs", ["erm"], [*_SMALL, f"model.view={view}"])
+            for view in ("class_token", "foreground")
+        ],
         folds_table,
         _FROZEN,
     ),
