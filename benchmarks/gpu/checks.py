@@ -42,12 +42,13 @@ class _StrictLoop(ShortLoop):
 
 def _gap(actual: Trace, expected: Trace) -> float:
     """The largest difference, as a share of its tensor's largest value or of 1."""
-    gaps = [
-        (actual[name].cpu().double() - values.double()).abs().max()
-        / max(1, values.double().abs().max())
-        for name, values in expected.items()
-        if values.numel()
-    ]
+    gaps = []
+    for name, values in expected.items():
+        if values.numel():
+            ours, theirs = actual[name].cpu().double(), values.double()
+            # A method's state may be infinite, as SWAD's threshold is until its average starts.
+            difference = (ours - theirs).masked_fill(ours == theirs, 0).abs().max()
+            gaps.append(difference / max(1, theirs.nan_to_num(posinf=0, neginf=0).abs().max()))
     return float(torch.stack(gaps).max())
 
 
