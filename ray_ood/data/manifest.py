@@ -1,6 +1,6 @@
 """`dataset.json`: what a prepared dataset holds. docs/formats.md describes the format."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
@@ -61,6 +61,9 @@ class Inputs(BaseModel, frozen=True):
 
 class Embedded(BaseModel, frozen=True):
     """The frozen backbone that made a dataset's features, and the `inputs` that it read."""
+
+    # The keys of `embed`, beside the backbones and `max_tokens`, that change the features.
+    SETTINGS: ClassVar[tuple[str, ...]] = ("focus", "image_size", "precision")
 
     backbone: str
     inputs: Inputs

@@ -40,7 +40,6 @@ Embed = Callable[["Embedding", Sequence[Block]], FeatureBlocks]
 
 # Of a row's length. Rounding in bfloat16 stays within it, and other weights do not.
 _SAME_FEATURES = 0.03
-_SETTINGS = ("precision", "image_size", "focus")
 
 
 def as_recorded(backbone: Backbone, record: Embedded, attending: Backbone | None) -> Backbone:
@@ -121,7 +120,7 @@ class Embedding:
         """Gives other rows the features that `record` describes. A folder may have a new name."""
         pins = {name: record.pin}
         pins |= {attending: record.attending.pin} if attending and record.attending else {}
-        settings = record.model_dump(include={"max_tokens", *_SETTINGS})
+        settings = record.model_dump(include={"max_tokens", *Embedded.SETTINGS})
         return cls(replace(dataset, pins=pins), name, attention_backbone=attending, **settings)
 
     @cached_property
@@ -210,7 +209,7 @@ class Embedding:
 
     def _gives(self, chunk: Chunk, stored: dict[str, np.ndarray]) -> bool:
         """Whether the backbone still gives these features, judged by the chunk's first rows."""
-        rows = np.arange(chunk.start, chunk.stop)[:4]
+        rows = chunk.rows[:4]
         backbone = FrozenBackbone(self.load_backbone(), pick_device(0), "float32")
         views, norm = backbone(self.dataset.inputs(chunk.split, rows)), np.linalg.norm
         return list(views) == list(stored) and all(
@@ -272,7 +271,7 @@ class Embedding:
         made_by = pin.sha256 or there.origin.get("backbone")
         is_same = made_by in (again.pin.sha256 or self.backbone, self.backbone)
         made = there.embedded or self.record
-        is_same &= all(getattr(made, key) == getattr(self, key) for key in _SETTINGS)
+        is_same &= all(getattr(made, key) == getattr(self, key) for key in Embedded.SETTINGS)
         if made.attending and (name := self.attention_backbone):
             again = replace(again, dataset=_pinned(again.dataset, name, made.attending.pin))
             attended_by = made.attending.sha256 or made.attending.backbone

@@ -8,7 +8,7 @@ from functools import cached_property
 from ray_ood.evaluation.intervals import Interval, paired_interval
 from ray_ood.evaluation.recommendation import recommend
 from ray_ood.evaluation.selection import RULES
-from ray_ood.reporting.report_data import ReportData, Winner, best_erm, run_names
+from ray_ood.reporting.report_data import ReportData, Winner, best_erm, run_names, worst_in_words
 from ray_ood.reporting.verdict import Verdict
 
 # Runs that chose by different rules are compared by the first of these that they all have.
@@ -80,8 +80,7 @@ class Answer:
             for winner in run.winners.values()
             if not winner.is_erm and winner.rows_key == erm.rows_key
         }
-        metric = f"worst-{erm.cell.replace(' ', '-')} accuracy"
-        return Verdict(metric, self.title(erm), gains) if gains else None
+        return Verdict(worst_in_words(erm.cell), self.title(erm), gains) if gains else None
 
     def title(self, winner: Winner) -> str:
         run = next(name for name, run in self.runs.items() if run is winner.report_data)

@@ -11,7 +11,7 @@ import numpy as np
 from ray_ood.evaluation.intervals import Hits, Interval, mean_interval, paired_interval
 from ray_ood.evaluation.recommendation import recommend
 from ray_ood.evaluation.selection import RULES
-from ray_ood.reporting.report_data import ReportData, Winner
+from ray_ood.reporting.report_data import ReportData, Winner, worst_in_words, worst_key
 from ray_ood.reporting.scored import Scored
 from ray_ood.reporting.verdict import Verdict
 from ray_ood.runs.folds import fold_runs
@@ -74,7 +74,7 @@ class FoldRow:
 
     @property
     def metric(self) -> str:
-        return f"worst_{self.cell.replace(' ', '_')}" if self.cell else "accuracy"
+        return worst_key(self.cell) if self.cell else "accuracy"
 
     @property
     def scores(self) -> list[Score]:
@@ -134,7 +134,7 @@ class FoldTable:
     @property
     def metric(self) -> str:
         cell = self.studies[0].cell
-        return f"worst-{cell.replace(' ', '-')} accuracy" if cell else "accuracy"
+        return worst_in_words(cell) if cell else "accuracy"
 
     @property
     def title(self) -> str:
@@ -226,5 +226,5 @@ def _cell(winners: list[FoldWinner]) -> str | None:
     if rule.name in ("accuracy", "worst_environment"):
         return None
     cell = _CELLS["attribute" if rule.inferred else rule.needs]
-    metric = f"worst_{cell.replace(' ', '_')}"
+    metric = worst_key(cell)
     return cell if all(w.entry["test"].get(metric) is not None for w in winners) else "class"

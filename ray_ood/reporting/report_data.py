@@ -33,6 +33,15 @@ LEVELS = {
 }
 
 
+def worst_key(cell: str) -> str:
+    """The key in METRICS of the worst "group", "identity group", "class" or "environment"."""
+    return f"worst_{cell.replace(' ', '_')}"
+
+
+def worst_in_words(cell: str) -> str:
+    return f"worst-{cell.replace(' ', '-')} accuracy"
+
+
 @dataclass(frozen=True)
 class ReportData:
     run: Run
@@ -196,7 +205,7 @@ class Winner:
     def saved_worst(self) -> float:
         """The headline of the one model that `predict` uses."""
         metrics = self.entry["saved"]["all_environments" if self.cell == "environment" else "test"]
-        return float(metrics[f"worst_{self.cell.replace(' ', '_')}"])
+        return float(metrics[worst_key(self.cell)])
 
     def scored(self) -> Scored:
         return Scored(

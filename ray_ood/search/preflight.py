@@ -56,9 +56,7 @@ def open_data(experiment: Experiment) -> tuple[Experiment, Dataset]:
         if made_by not in (embed.backbone, without_path(embed.backbone)):
             note(f"{folder} holds features already, so {embed.backbone} is not used.")
         elif made := dataset.manifest.embedded:
-            asked = embed.model_dump(
-                include={"focus", "image_size", "precision"}, exclude_none=True
-            )
+            asked = embed.model_dump(include=set(made.SETTINGS), exclude_none=True)
             if unused := [f"embed.{key}" for key in asked if getattr(made, key) != asked[key]]:
                 note(
                     f"{folder} holds features already, which were made without {', '.join(unused)}."

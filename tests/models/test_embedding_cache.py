@@ -20,17 +20,10 @@ from ray_ood.models.backbones import load_backbone
 from ray_ood.models.embedding import Embedding
 from tests.models.tiny import make_encoder
 from tests.own_data import prepare
-from tests.support import make_images, make_text, make_vit, tune_here, without_ray
+from tests.support import make_images, make_text, make_vit, tune_here
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache")]
 QUICK = {"training": {"steps": 2, "evaluations": 1}, "optimizer": {"lr": 0.01}}
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_OOD_CACHE", str(tmp_path / "cache"))
-    with without_ray():
-        yield tmp_path / "cache"
 
 
 @pytest.fixture(scope="module")

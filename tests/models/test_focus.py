@@ -18,14 +18,9 @@ from ray_ood.models import int8
 from ray_ood.models.backbones import load_backbone
 from ray_ood.models.embedding import Embedding
 from ray_ood.models.focus import Focused, square_about
-from tests.support import make_images, make_text, make_vit, tune_here, without_ray
+from tests.support import make_images, make_text, make_vit, tune_here
 
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_OOD_CACHE", str(tmp_path / "cache"))
-    with without_ray():
-        yield tmp_path / "cache"
+pytestmark = pytest.mark.usefixtures("cache")
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from ray_ood.reporting.edges import edge_advice
 from ray_ood.reporting.effects import Effect
 from ray_ood.reporting.folds import fold_tables
 from ray_ood.reporting.remarks import remarks, unseen_gain
-from ray_ood.reporting.report_data import ReportData, Winner, best_erm
+from ray_ood.reporting.report_data import ReportData, Winner, best_erm, worst_in_words, worst_key
 from ray_ood.reporting.terminal.folds import print_folds
 from ray_ood.reporting.terminal.metrics import (
     fairness_remarks,
@@ -115,7 +115,7 @@ def print_answers(found: Sequence[Answer]) -> None:
 def _print_recommendation(best: Winner, title: str) -> None:
     rule, test = best.entry["selection"], best.entry["saved"]["test"]
     scores = {_headline(best): best.saved_worst, "accuracy": test["accuracy"]}
-    if rule != f"worst_{best.cell.replace(' ', '_')}" and test.get(rule) is not None:
+    if rule != worst_key(best.cell) and test.get(rule) is not None:
         scores[rule] = test[rule]
     say(f"\nTake {title}. Its saved model, which `predict` uses, scores on the test split:")
     say("  " + ", ".join(f"{name} {percent(value)}%" for name, value in scores.items()))
@@ -130,12 +130,12 @@ def _print_recommendation(best: Winner, title: str) -> None:
 def _headline(winner: Winner) -> str:
     """The worst environment is taken over every split, which its name has to say."""
     splits = " (over all splits)" if winner.cell == "environment" else ""
-    return f"worst-{winner.cell.replace(' ', '-')} accuracy{splits}"
+    return worst_in_words(winner.cell) + splits
 
 
 def _print_comparison(best: Winner) -> None:
     winners = best.report_data.winners.values()
-    rule, worst = best.entry["selection"], f"worst_{best.cell.replace(' ', '_')}"
+    rule, worst = best.entry["selection"], worst_key(best.cell)
     split = "all_environments" if best.cell == "environment" else "test"
     where = "all splits" if best.cell == "environment" else "test"
     headers = [f"validation\n{rule}", f"{where}\n{worst}", "test\naccuracy"]
