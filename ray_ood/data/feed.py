@@ -125,7 +125,7 @@ class _StepBlocks:
 
     def __getitem__(self, index: int) -> Block:
         steps = self.steps[index * self.length : (index + 1) * self.length]
-        rows = np.concatenate([self.plan.rows(step)[self.slots] for step in steps])
+        rows = self.plan.rows_of(steps)[:, self.slots].ravel()
         if not self.augment:
             return self.split, rows, None
         draws = np.concatenate([self.plan.augmentation(step)[self.slots] for step in steps])

@@ -42,9 +42,14 @@ class Labels:
     @property
     def group(self) -> np.ndarray:
         """One code for each (label, attribute); -1 where the attribute is unknown."""
+        return self.groups_of(slice(None))
+
+    def groups_of(self, rows: np.ndarray | slice) -> np.ndarray:
+        label = self.label[rows]
         if self.attribute is None:
-            return np.full(len(self), -1)
-        return np.where(self.attribute < 0, -1, self.label * len(self.attributes) + self.attribute)
+            return np.full(len(label), -1)
+        attribute = self.attribute[rows]
+        return np.where(attribute < 0, -1, label * len(self.attributes) + attribute)
 
     def weights(self) -> np.ndarray:
         """Each row's weight, on a scale where the mean row counts 1."""

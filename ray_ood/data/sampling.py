@@ -1,6 +1,6 @@
 """The sampling plan: which rows a step takes, as a pure function of seed, stage and step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from ray_ood.data.windows import Windowed, Windows
 
 # Independent streams of randomness under one (seed, stage).
 _ROWS, _AUGMENTATION, _NOISE, _WINDOWS = range(4)
+# Rows are drawn about this many at a time, since a draw costs more than its rows do.
+_ROWS_AT_ONCE = 8192
 
 
 def _strata(name: SamplerName, labels: Labels, among: np.ndarray | None) -> np.ndarray | None:
@@ -62,12 +64,23 @@ class Plan:
         return Shuffled(len(labels)) if strata is None else Balanced(strata, labels.weight)
 
     def rows(self, step: int) -> np.ndarray:
-        return np.concatenate(
+        return self.rows_of(range(step, step + 1)).ravel()
+
+    def rows_of(self, steps: range) -> np.ndarray:
+        """The batches of consecutive steps, as [steps, slots]."""
+        start, size = steps.start * self.size, len(steps) * self.size
+        return np.hstack(
             [
-                sampler.draw((*self.key, _ROWS, index), step * self.size, self.size)
+                sampler.draw((*self.key, _ROWS, index), start, size).reshape(len(steps), -1)
                 for index, sampler in enumerate(self.samplers)
             ]
         )
+
+    def batches(self, steps: range) -> Iterator[np.ndarray]:
+        """The `rows` of each of these steps."""
+        length = max(1, _ROWS_AT_ONCE // self.slots)
+        for first in range(0, len(steps), length):
+            yield from self.rows_of(steps[first : first + length])
 
     def augmentation(self, step: int) -> np.ndarray:
         """Three uniform draws for each slot of the global batch."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from ray_ood.config.settings import Settings, setting
 from ray_ood.data.labels import SamplerName
 from ray_ood.methods.base import Method, Stage, Task
-from ray_ood.methods.step import Step, cell_means
+from ray_ood.methods.step import Step
 
 
 class GroupDRO(Method):
@@ -43,11 +43,9 @@ class GroupDRO(Method):
 
     def loss(self, step: Step) -> Tensor:
         """Algorithm 1: q <- q exp(eta (L + C / sqrt(n))), normalised; then sum_g q_g L_g."""
-        group = step.label * len(self.task.labels.attributes) + step.attribute
-        group = torch.where(step.attribute < 0, -1, group)
-        means, sizes = cell_means(step.losses(), group, len(self.counts))
+        means, present = step.group_means(step.losses(), "risk")
         adjusted = means.detach() + self.adjustment.unsqueeze(-1) / self.counts.clamp_min(1).sqrt()
-        self.log_q += self.eta.unsqueeze(-1) * adjusted * (sizes > 0)
+        self.log_q += self.eta.unsqueeze(-1) * (adjusted if present is None else adjusted * present)
         self.log_q -= self.log_q.amax(-1, keepdim=True)
         q = self.log_q.masked_fill(self.counts == 0, -torch.inf).softmax(-1)
         return (q * means).sum(-1)

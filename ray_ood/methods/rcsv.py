@@ -12,15 +12,18 @@ from ray_ood.methods.base import Method, Stage, Task
 from ray_ood.methods.step import Step, cell_means
 
 
-def spread_weights(average: Tensor, present: Tensor, rho: Tensor) -> Tensor:
+def spread_weights(average: Tensor, present: Tensor | None, rho: Tensor) -> Tensor:
     """softmax(A / rho) - softmax(-A / rho) over the present entries of the last axis.
 
     The paper's softmax over all pairs (z1, z2) of A[z1] - A[z2] factorises into these two.
+    With None, all entries are present.
     """
     scaled = average / rho
-    lowest = torch.finfo(scaled.dtype).min
-    high = scaled.masked_fill(~present, lowest).softmax(-1)
-    return high - (-scaled).masked_fill(~present, lowest).softmax(-1)
+    both = torch.stack([scaled, -scaled])
+    if present is not None:
+        both = torch.where(present, both, torch.finfo(scaled.dtype).min)
+    high, low = both.softmax(-1).unbind()
+    return high - low
 
 
 class SpuriousVariation(Method):
@@ -71,28 +74,25 @@ class SpuriousVariation(Method):
     def group_penalty(self, losses: Tensor, step: Step) -> Tensor:
         """The sum over k and z of p_k w[k,z] L[k,z]. An absent group sits out, or has L = 0."""
         shape = (len(self.class_shares), len(self.seen) // len(self.class_shares))
-        label, attribute = (codes[step.parts["penalty"]] for codes in (step.label, step.attribute))
-        group = torch.where(attribute < 0, -1, label * shape[1] + attribute)
-        means, sizes = cell_means(losses, group, len(self.seen))
-        counted = (sizes > 0) | (self.config.absent_groups == "zero")
-        self.track(slice(None), means, counted)
+        means, present = step.group_means(losses, "penalty")
+        counted = None if self.config.absent_groups == "zero" else present
+        self.track(means, counted)
         weights = spread_weights(
-            self.average.unflatten(-1, shape),
-            counted.view(shape),
-            self.rho[..., None, None],
+            self.average.view(*self.rho.shape, *shape),
+            None if counted is None else counted.view(shape),
+            self.rho.view(*self.rho.shape, 1, 1),
         )
         return (means * (weights * self.class_shares.unsqueeze(-1)).flatten(-2)).sum(-1)
 
-    @torch.no_grad()
-    def track(self, entries: Tensor | slice, losses: Tensor, visited: Tensor) -> None:
-        """Line 10, for those of `entries` that were `visited`: A <- (1 - gamma) A + gamma L.
+    def track(self, losses: Tensor, visited: Tensor | None = None) -> None:
+        """Line 10 for the entries that were `visited`, or else for all of them."""
+        after = self.averaged(self.average, losses, self.seen)
+        self.average.copy_(after if visited is None else torch.where(visited, after, self.average))
+        self.seen.logical_or_(torch.ones_like(self.seen) if visited is None else visited)
 
-        A first visit sets A.
-        """
-        seen, before = self.seen[entries], self.average[..., entries]
-        after = torch.lerp(before, losses, torch.where(seen, self.gamma.unsqueeze(-1), 1.0))
-        self.average[..., entries] = torch.where(visited, after, before)
-        self.seen[entries] = seen | visited
+    def averaged(self, before: Tensor, losses: Tensor, seen: Tensor) -> Tensor:
+        """Line 10: A <- (1 - gamma) A + gamma L. A first visit sets A."""
+        return before.lerp(losses.detach(), torch.where(seen, self.gamma.unsqueeze(-1), 1.0))
 
 
 class RCSV(SpuriousVariation):

@@ -108,14 +108,16 @@ class RCSVU(SpuriousVariation):
             # Lines 5 to 10 read literally: every training row takes part, with 0 if it is absent.
             rows, classes = step.rows[step.parts["penalty"]], self.get_buffer("label")
             means, _ = cell_means(losses, rows, len(classes))
-            self.track(slice(None), means, torch.ones_like(self.seen))
+            self.track(means)
             return (means * self.row_weights(self.average, classes)).sum(-1)
         # A row drawn twice is one entry of the paper's vector, and is averaged in once.
         distinct, copies = step.distinct_rows("penalty")
-        means, sizes = cell_means(losses, copies, len(distinct))
-        self.track(distinct, means, sizes > 0)
+        means, _ = cell_means(losses, copies, len(distinct))
+        average = self.averaged(self.average[..., distinct], means, self.seen[distinct])
+        self.average[..., distinct] = average
+        self.seen.index_fill_(0, distinct, True)
         classes = torch.empty_like(distinct).scatter_(0, copies, label)
-        return (means * self.row_weights(self.average[..., distinct], classes)).sum(-1)
+        return (means * self.row_weights(average, classes)).sum(-1)
 
     def row_weights(self, average: Tensor, label: Tensor) -> Tensor:
         """p_k w[k,i] for rows of these moving averages and classes."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ray_ood.data.labels import Labels
 from ray_ood.models.classifier import Classifier
@@ -58,6 +58,8 @@ class Step:
         time, so its output for one row must not depend on another.
     distinct_rows
         Return the distinct ids in one of the `parts`, and each row's place among them.
+    group_means
+        Return the mean of some values in each group, for the rows of one of the `parts`.
     noise
         Return standard normal draws for each row, which are the same on resuming.
 
@@ -114,6 +116,23 @@ class Step:
         distinct, places = np.unique(self._rows[self.parts[part]], return_inverse=True)
         return self._tensor(distinct), self._tensor(places)
 
+    def group_means(self, values: Tensor, part: str) -> tuple[Tensor, Tensor | None]:
+        """The mean of [..., rows] in each group, for the rows of one of the `parts`.
+
+        It also returns which groups have rows there, or None if all do. The others' means are 0.
+        """
+        labels = self._labels
+        group = labels.groups_of(self._rows[self.parts[part]])
+        count = len(labels.classes) * len(labels.attributes)
+        place = group % (count + 1)  # Rows without an attribute come last.
+        sizes = np.bincount(place, minlength=count)
+        sums = values.new_zeros(*values.shape[:-1], len(sizes))
+        sums = sums.scatter_add(-1, self._tensor(place).expand_as(values), values)
+        if len(sizes) > count:
+            sums, sizes = sums[..., :count], sizes[:count]
+        means = sums / self._tensor(sizes.clip(1)).to(values.dtype)
+        return means, None if sizes.all() else self._tensor(sizes > 0)
+
     def noise(self, width: int) -> Tensor:
         """Standard normal draws [batch, width], fixed by seed, stage, step and slot."""
         return self._tensor(self._noise(self.index, width))
@@ -129,6 +148,9 @@ class Step:
 
 def cross_entropy(logits: Tensor, label: Tensor) -> Tensor:
     """The loss of each row, for logits [..., rows, classes]."""
+    if logits.shape[-1] == 2:  # The logistic loss of the margin takes a third of the time.
+        first, second = logits.mT.unbind(-2)
+        return -nn.functional.logsigmoid((second - first) * (2 * label - 1).to(logits.dtype))
     by_class = logits.mT.log_softmax(-2)
     return -by_class.gather(-2, label.expand(*logits.shape[:-2], 1, -1)).squeeze(-2)
 

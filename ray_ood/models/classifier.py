@@ -47,7 +47,7 @@ class Perceptron(nn.Module):
         if self.training and len(self.weights) == 1:
             return _relative_logits(self.weights[0], self.biases[0], hidden).mT
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            hidden = _product(weight, hidden) if layer == 0 else weight @ hidden.relu()
+            hidden = _product(weight, hidden) if layer == 0 else weight @ hidden.relu_()
             hidden = hidden + bias.unsqueeze(-1)
         return hidden.mT
 
@@ -67,9 +67,14 @@ class Perceptron(nn.Module):
 
 def _relative_logits(weight: Tensor, bias: Tensor, columns: Tensor) -> Tensor:
     """Each logit less the first class's. No softmax can tell, and two classes cost half as much."""
-    gaps = _product(weight[..., 1:, :] - weight[..., :1, :], columns)
-    gaps = gaps + (bias[..., 1:] - bias[..., :1]).unsqueeze(-1)
-    return nn.functional.pad(gaps, (0, 0, 1, 0))
+    gaps = _product(_less_first(weight), columns) + _less_first(bias.unsqueeze(-1))
+    return torch.cat([gaps.new_zeros(*gaps.shape[:-2], 1, gaps.shape[-1]), gaps], -2)
+
+
+def _less_first(by_class: Tensor) -> Tensor:
+    # The backward pass of a split is one copy, where that of two slices takes five passes.
+    first, others = by_class.split_with_sizes([1, by_class.shape[-2] - 1], -2)
+    return others - first
 
 
 def _product(weight: Tensor, columns: Tensor) -> Tensor:
@@ -96,7 +101,7 @@ class Flat(nn.Module):
         self.register_buffer("scale", torch.full((self.width,), scale))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return (inputs.flatten(1) - self.shift) / self.scale
+        return (inputs.flatten(1) - self.shift).div_(self.scale)
 
 
 class Convolutional(nn.Module):

@@ -92,6 +92,8 @@ def device_for(device: torch.device, precision: FrozenPrecision) -> torch.device
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor from the host, without waiting for the work that a GPU has queued."""
+    if tensor.device == device:
+        return tensor
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     if device.type == "mps" and tensor.dtype == torch.float64:

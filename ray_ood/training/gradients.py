@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 # Runs a forward pass, and returns its output with the gradient to send back through it.
-ForwardPass = Callable[[], tuple[Tensor, Tensor]]
+# None stands for ones.
+ForwardPass = Callable[[], tuple[Tensor, Tensor | None]]
 
 
 def run_backward(forward: ForwardPass) -> None:
@@ -17,13 +18,13 @@ def run_backward(forward: ForwardPass) -> None:
         _weighted(output, gradient).backward()
 
 
-def _weighted(output: Tensor, gradient: Tensor) -> Tensor:
+def _weighted(output: Tensor, gradient: Tensor | None) -> Tensor:
     """Its backward pass sends `gradient` through `output`.
 
     Given the gradient itself, torch would import SymPy to compare their shapes, which takes as long
     as a small trial.
     """
-    return (output * gradient.detach()).sum()
+    return (output if gradient is None else output * gradient.detach()).sum()
 
 
 class _WholePass(nn.Module):
@@ -35,7 +36,7 @@ class _WholePass(nn.Module):
         # DDP begins to reduce at its first gradient. A last micro-batch may have no other.
         self.always_used = nn.Parameter(parameters[0].new_zeros(()))
 
-    def forward(self, forward: ForwardPass) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, forward: ForwardPass) -> tuple[Tensor, Tensor | None, Tensor]:
         return *forward(), self.always_used * 0
 
 

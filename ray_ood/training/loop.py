@@ -223,11 +223,10 @@ class Loop:
         slots = send(torch.from_numpy(deal.slots), device)
         augment = self.training.augment or self.feed.dataset.manifest.asks_for_augmentation
         stream = self.feed.steps(plan, stage.split, steps, augment, deal.slots)
-        for number in steps:
+        for number, rows in zip(steps, plan.batches(steps), strict=True):
             if not self.learner.packed:  # Dropout follows the step, so that resuming is exact.
                 key = np.random.SeedSequence([*plan.key, number, self.distributed.rank])
                 torch.manual_seed(int(key.generate_state(1)[0]))
-            rows = plan.rows(number)
             inputs = to_device(next(stream), device) if stage.reads_inputs else None
             mine = Share(inputs, send(torch.from_numpy(rows[deal.slots]), device), slots)
             forward = BatchForward(
@@ -243,7 +242,7 @@ class Loop:
             parameter.grad = None
         losses = []
 
-        def whole_loss() -> tuple[Tensor, Tensor]:
+        def whole_loss() -> tuple[Tensor, Tensor | None]:
             loss = self.learner.loss(stage, step)
             losses.append(loss.detach())
             return loss, self.learner.loss_gradient(loss)

@@ -62,10 +62,11 @@ def test_group_dro_at_eta_0_takes_the_steps_of_ermrs_yz_on_equal_groups(tmp_path
         steps = trace(make_loop(make_trial(method, training={"batch_size": 15}, **entry), data))
         return {key: value for key, value in steps.items() if not key.startswith("method")}
 
-    def equal_groups(plan, step):
-        return np.concatenate([np.random.default_rng(step).choice(rows, 3) for rows in members])
+    def equal_groups(plan, steps):
+        draws = map(np.random.default_rng, steps)
+        return np.array([np.hstack([own.choice(rows, 3) for rows in members]) for own in draws])
 
-    monkeypatch.setattr(Plan, "rows", equal_groups)
+    monkeypatch.setattr(Plan, "rows_of", equal_groups)
     balanced = traced("ermrs_yz")
     assert_same(traced("group_dro", eta=0, adjustment=2), balanced)
     with pytest.raises(AssertionError):

@@ -5,7 +5,7 @@ import torch
 
 from ray_ood.config.sections import OptimizerSettings
 from ray_ood.methods import METHODS
-from ray_ood.training.learner import PackOptimizer, SingleOptimizer
+from ray_ood.training.optimizers import PackOptimizer, SingleOptimizer
 from ray_ood.training.scoreboard import Pruner
 from tests.support import assert_same, make_features, make_loop, make_trial
 

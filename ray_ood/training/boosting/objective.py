@@ -15,7 +15,7 @@ from ray_ood.errors import UserError
 from ray_ood.methods.base import Method, Stage, Task
 from ray_ood.methods.step import RowFunction, Share, Step
 from ray_ood.models.classifier import Classifier
-from ray_ood.training.learner import SingleOptimizer
+from ray_ood.training.optimizers import SingleOptimizer
 from ray_ood.training.trial import TrialConfig
 
 # Independent streams of randomness under one (seed, stage).
