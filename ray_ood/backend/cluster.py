@@ -10,14 +10,14 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from ray_ood.backend.dashboard import job_config, listed
-from ray_ood.backend.processes import kill_private_ray, release_watchers, spawner
+from ray_ood.backend.processes import ForkServer, kill_private_ray, spawner, watchers_released_soon
 from ray_ood.errors import UserError, summary
 
 # Ray's defaults look up the machine's outward address, listen on it and send usage statistics.
@@ -44,6 +44,8 @@ _LONGEST_TEMP_PATH = 8
 _NICENESS = "RAY_worker_niceness"
 # Whether the private Ray has a dashboard, which may be still on its way.
 _expects_dashboard = False
+# The fork server that is waiting for a private Ray, if one is.
+_waiting: list[ForkServer] = []
 
 
 @contextlib.contextmanager
@@ -111,16 +113,36 @@ def _answers(address: str) -> bool:
 
 
 @contextlib.contextmanager
-def connect(dashboard: bool = False) -> Iterator[None]:
+def warming_up() -> Iterator[None]:
+    """Have the workers of a private Ray do their imports now, while this process does its own.
+
+    Only on Linux is it safe to fork a process that has imported torch.
+    """
+    if sys.platform != "linux" or _waiting:
+        yield
+        return
+    with contextlib.closing(server := ForkServer(_CLOSED | _FOR_WORKERS)):
+        _waiting.append(server)
+        try:
+            yield
+        finally:
+            _waiting.clear()
+
+
+@contextlib.contextmanager
+def connect(
+    dashboard: bool = False, meanwhile: Callable[[], object] = lambda: None
+) -> Iterator[None]:
     """Have Ray inside the block. A connection that the caller made is used and left open.
 
-    `dashboard` says whether a private Ray starts one. Nothing waits for it.
+    `dashboard` says whether a private Ray starts one. Nothing waits for it. `meanwhile` is
+    called while a private Ray starts.
     """
     if is_connected():
         yield
         return
     address = address_to_join()
-    with _joined(address) if address else _private(dashboard):
+    with _joined(address) if address else _private(dashboard, meanwhile):
         yield
 
 
@@ -187,11 +209,13 @@ def _scratch() -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _private(dashboard: bool) -> Iterator[None]:
+def _private(dashboard: bool, meanwhile: Callable[[], object]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(_scratch())
         own = {_SCRATCH: scratch, _NICENESS: os.environ.get(_NICENESS, "0")}
         stack.enter_context(environment(_CLOSED | _FOR_WORKERS | _token(scratch) | own))
+        stack.enter_context(warming_up())
+        before_worker = _waiting.pop().listen(scratch) if _waiting else []
         from ray._private import ray_constants
 
         # Ray reads the switch when it is imported, which the caller may have done already.
@@ -200,7 +224,8 @@ def _private(dashboard: bool) -> Iterator[None]:
         stack.enter_context(_driver())
         stack.enter_context(replaced(sys.modules[__name__], "_expects_dashboard", dashboard))
         with _without_waiting(dashboard):
-            _start(scratch, job := job_config())
+            _start(scratch, job := job_config(), before_worker, meanwhile)
+        stack.enter_context(watchers_released_soon())
         stack.enter_context(listed(job))
         yield
 
@@ -224,7 +249,9 @@ def _without_waiting(dashboard: bool) -> Iterator[None]:
         yield
 
 
-def _start(scratch: str, job: Any) -> None:
+def _start(
+    scratch: str, job: Any, before_worker: list[str], meanwhile: Callable[[], object]
+) -> None:
     import ray
 
     from ray_ood.models.hardware import local_cpus, usable_gpus
@@ -232,7 +259,7 @@ def _start(scratch: str, job: Any) -> None:
     # A head asks the clouds' metadata services about itself unless its home holds this file.
     Path(scratch, "ray_bootstrap_config.yaml").write_text("{}\n")
     home = {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}
-    with replaced(ray._private.services, "ConsolePopen", spawner(home)):
+    with replaced(ray._private.services, "ConsolePopen", spawner(home, before_worker, meanwhile)):
         try:
             ray.init(
                 address="local",
@@ -249,7 +276,6 @@ def _start(scratch: str, job: Any) -> None:
                 f"Ray did not start ({summary(error)}). This machine may be too busy, or short of "
                 "memory. Run the same command again when it has less to do."
             ) from error
-    release_watchers()
     logging.getLogger("ray").setLevel(logging.ERROR)
 
 

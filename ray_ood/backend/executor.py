@@ -1,7 +1,9 @@
 """The executor that runs jobs on Ray Tune, and embeds on Ray Data."""
 
 import contextlib
+import importlib
 from collections.abc import Sequence
+from types import ModuleType
 
 from ray_ood.backend import autoscaler, cluster
 from ray_ood.backend.dashboard import announce
@@ -54,11 +56,13 @@ class RayExecutor:
     def run(self, scheduler: Scheduler, layout: Layout) -> None:
         joined = cluster.is_connected()
         scheduler.dashboard = cluster.dashboard_url()
-        with cluster.connect(self.resources.dashboard):
-            with process_state.preserved_over_import():
-                from ray_ood.backend.tuner import run_on_tune
+        with cluster.connect(self.resources.dashboard, meanwhile=_tuner):
+            _tuner().run_on_tune(scheduler, layout, self.resources, ray_stays=joined)
 
-            run_on_tune(scheduler, layout, self.resources, ray_stays=joined)
+
+def _tuner() -> ModuleType:
+    with process_state.preserved_over_import():
+        return importlib.import_module("ray_ood.backend.tuner")
 
 
 def choose_executor(resources: ResourceSettings, one_job: bool = False) -> Executor:

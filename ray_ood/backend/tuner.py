@@ -1,8 +1,10 @@
 """Runs a search on Ray Tune, each job as a Tune trial, and publishes its progress as metrics."""
 
 import contextlib
+import importlib
 import logging
 import tempfile
+import threading
 import time
 import warnings
 from collections import deque
@@ -12,6 +14,7 @@ from typing import Any
 
 import ray
 from ray import tune
+from ray.air._internal import usage
 from ray.core.generated.common_pb2 import NodeDeathInfo
 from ray.tune.execution import tune_controller as controller_module
 from ray.tune.schedulers import FIFOScheduler
@@ -161,6 +164,13 @@ class _KeepWarm(FIFOScheduler):
         return {}
 
 
+def _import_for_results() -> None:
+    """The driver mostly waits during a search, so it has time for the imports that follow one."""
+    for module in ("scipy.optimize", "optuna.storages._rdb.models", "alembic.command"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+
+
 class _Steward(tune.Callback):
     """Between Tune's steps, passes on the jobs' news, follows the cluster and publishes metrics."""
 
@@ -170,6 +180,7 @@ class _Steward(tune.Callback):
         self.autoscales, self.taken_away = may_grow(), 0
         self.has_hidden_limits = is_joined() and autoscaler.has_hidden_limits()
         self.fed = self.checked = time.monotonic()
+        self.importer = threading.Thread(target=_import_for_results, daemon=True)
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         scheduler, minutes = self.scheduler, self.resources.wait_minutes
@@ -181,6 +192,8 @@ class _Steward(tune.Callback):
             self._follow_cluster()
             self.metrics.publish()
             scheduler.publish()
+        if not self.importer.ident and any(scheduler.running.values()):
+            self.importer.start()
         if self.autoscales:
             self.warm.end_idle()
         if not scheduler.is_starved:
@@ -227,7 +240,9 @@ def run_on_tune(
     scratch = tempfile.TemporaryDirectory(dir=cluster.local_scratch(), ignore_cleanup_errors=True)
     classes = partial(ActorClasses, plain=not ray_stays)
     own_actors = cluster.replaced(controller_module, "_ActorClassCache", classes)
-    with _quiet(), scratch, own_actors, shown_in_dashboard(scheduler) as shown:
+    # To count callbacks for its usage statistics, Tune would import MLflow and every other tracker.
+    uncounted = cluster.replaced(usage, "tag_callbacks", lambda callbacks: False)
+    with _quiet(), scratch, own_actors, uncounted, shown_in_dashboard(scheduler) as shown:
         tuner = tune.Tuner(
             JobTrial,
             tune_config=tune.TuneConfig(

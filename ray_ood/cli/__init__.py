@@ -1,5 +1,6 @@
 """The `ray-ood` command. Each subcommand is a thin call into the function of the same name."""
 
+import contextlib
 import json
 from typing import Annotated
 
@@ -145,17 +146,23 @@ def tune(
     verbose: Verbose = False,
 ) -> None:
     """Search each method's hyperparameters and recommend a model."""
-    ray_ood.tune(
-        experiment,
-        out=out,
-        methods=method,
-        overrides=overrides,
-        trials=trials,
-        from_run=from_run,
-        restart=restart,
-        dry_run=dry_run,
-        verbose=verbose,
-    )
+    from ray_ood.backend import cluster
+
+    # A guess, since reading the experiment needs torch. A wrong one costs an idle process.
+    without_ray = dry_run or "resources.ray=false" in (overrides or ())
+    is_private = not (without_ray or cluster.address_to_join())
+    with cluster.warming_up() if is_private else contextlib.nullcontext():
+        ray_ood.tune(
+            experiment,
+            out=out,
+            methods=method,
+            overrides=overrides,
+            trials=trials,
+            from_run=from_run,
+            restart=restart,
+            dry_run=dry_run,
+            verbose=verbose,
+        )
 
 
 @app.command()

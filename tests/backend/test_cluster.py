@@ -20,15 +20,16 @@ from tests.support import ROOT
 pytestmark = pytest.mark.xdist_group("ray")
 
 TRAIN_FROM_PYTHON = """
-import psutil, ray_ood, time, torch
-from ray_ood.backend import cluster
+import contextlib, psutil, ray_ood, time, torch
+from ray_ood.backend import cluster, processes
 from tests.process_settings import settings
-def release_and_wait(release=cluster.release_watchers):
+def release_and_wait():
     # Else so short a run might end before its dashboard has listened or called anybody.
-    release()
+    processes._release_watchers()
     while not cluster.dashboard_url():
         time.sleep(0.2)
-cluster.release_watchers = release_and_wait
+    return contextlib.nullcontext()
+cluster.watchers_released_soon = release_and_wait
 train = ray_ood.train
 torch.manual_seed(7)
 before = settings()
