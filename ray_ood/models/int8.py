@@ -1,7 +1,7 @@
 """Linear layers in 8-bit integers, which many CPUs multiply three times as fast as float32."""
 
 import copy
-from functools import cache
+from functools import cache, cached_property
 from typing import TypeVar
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 Network = TypeVar("Network", bound=nn.Module)
 _SMALLEST = 1e-30
+# As in torch's kernel for rounding rows.
+_LEAST_RANGE, _TRAILING_BYTES = 1e-8, 8
 
 
 @cache
@@ -49,18 +51,41 @@ class Int8Linear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1])
-        low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
-        # A row is middle + step * codes, with codes from -127 to 127.
-        middle, step = (high + low) / 2, (high - low).clamp_min_(_SMALLEST) / 254
-        codes = (rows - middle).mul_(1 / step).round_()
-        if rows.is_cpu and has_int8():
-            whole = torch._int_mm(codes.to(torch.int8), self.codes.T)
-            sums = whole.view(torch.float32).copy_(whole)  # In place, to stay in the CPU's cache.
-        else:  # The same numbers, though no sooner than in float32.
-            sums = codes @ self.codes.float().T
-        offsets = torch.cat([middle, torch.ones_like(middle)], 1)
-        outputs = sums.mul_(step).mul_(self.steps).addmm_(offsets, self.sums_and_bias)
+        product = self._fused if rows.is_cpu and has_int8() else self._emulated
+        sums, step, low = product(rows)
+        offsets = torch.cat([low, torch.ones_like(low)], 1)
+        outputs = sums.mul_(step).addmm_(offsets, self.sums_and_bias)
         return outputs.view(*inputs.shape[:-1], -1)
+
+    def _emulated(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A row is low + step * codes, with codes from 0 to 255. Return the codes' products too."""
+        low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
+        codes = (rows - low).mul_(255 / (high - low + _LEAST_RANGE)).round_()
+        return (codes @ self.codes.float().T).mul_(self.steps), (high - low) / 255, low
+
+    def _fused(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`_emulated` in two kernels. The first follows each row's codes with its step and low."""
+        coded = torch.ops.quantized.embedding_bag_byte_prepack(rows.contiguous())
+        step, low = (
+            coded[:, -_TRAILING_BYTES:]
+            .flatten()
+            .clone()
+            .view(torch.float32)
+            .view(-1, 2)
+            .split(1, 1)
+        )
+        no_offsets = self.steps.new_zeros(1, dtype=torch.int64)
+        sums = torch.ops.onednn.qlinear_pointwise(
+            *(coded, 1.0, 0, self._prepacked, self.steps, no_offsets),
+            *(None, 1.0, 0, torch.float32, "none", [], ""),
+        )
+        return sums, step, low
+
+    @cached_property
+    def _prepacked(self) -> Tensor:
+        padded = nn.functional.pad(self.codes, (0, _TRAILING_BYTES))
+        weights: Tensor = torch.ops.onednn.qlinear_prepack(padded, None)
+        return weights
 
 
 def in_int8(network: Network) -> Network:

@@ -140,9 +140,9 @@ def test_int8_rounds_each_row_on_its_own_scale(native, monkeypatch):
     layer = torch.nn.Linear(3, 2)
     layer.weight.data = torch.tensor([[1.27, 0.504, 0.0], [-127.0, 0.4, 2.0]])
     layer.bias.data = torch.tensor([1.0, -1.0])
-    rows = torch.tensor([[0.0, 2.54, 1.004], [-127.0, 127.0, 0.6], [5.0, 5.0, 5.0]])
+    rows = torch.tensor([[0.0, 2.55, 1.004], [-127.0, 128.0, 0.6], [5.0, 5.0, 5.0]])
     weights = torch.tensor([[1.27, 0.5, 0.0], [-127.0, 0.0, 2.0]])
-    rounded = torch.tensor([[0.0, 2.54, 1.0], [-127.0, 127.0, 1.0], [5.0, 5.0, 5.0]])
+    rounded = torch.tensor([[0.0, 2.55, 1.0], [-127.0, 128.0, 1.0], [5.0, 5.0, 5.0]])
     with torch.no_grad():
         actual = int8.in_int8(torch.nn.Sequential(layer))(rows)
     torch.testing.assert_close(actual, rounded @ weights.T + layer.bias, atol=1e-4, rtol=1e-6)
