@@ -8,8 +8,14 @@ from torch import Tensor
 from ray_ood.config.sections import OptimizerSettings
 from ray_ood.config.settings import setting
 from ray_ood.methods.ail_environments import EnvironmentSettings, FindsEnvironments
-from ray_ood.methods.base import Move, SplitRunner, Stage
-from ray_ood.methods.invariance import mean_risk, risk_variance, slopes, squared_gradient
+from ray_ood.methods.base import Method, Move, SplitRunner, Stage
+from ray_ood.methods.invariance import (
+    mean_risk,
+    risk_variance,
+    slopes,
+    squared_gradient,
+    weighted_sums,
+)
 from ray_ood.methods.step import Step, cross_entropy
 
 
@@ -19,7 +25,7 @@ def disagreement(scores: Tensor, alpha: Tensor) -> Tensor:
     The mean is over the whole batch. Dividing by an environment's own size would reward
     emptying it.
     """
-    return (scores @ alpha / len(alpha)).square().sum()
+    return (weighted_sums(scores, alpha) / alpha.shape[-2]).square().sum(-1)
 
 
 class AIL(FindsEnvironments):
@@ -35,17 +41,28 @@ class AIL(FindsEnvironments):
         adversary_slow_lr: float = setting(1e-5, gt=0)
         sampler: Literal["uniform", "class_balanced"] = "uniform"
 
+    @classmethod
+    def for_packs(cls) -> type[Method]:
+        from ray_ood.methods.ail_pack import PackedAIL
+
+        return PackedAIL if cls is AIL else cls
+
+    @property
+    def penalty_weight(self) -> float | Tensor:
+        return float(self.config.lambda_)
+
     def stages(self) -> list[Stage]:
         config, sample = self.config, {"risk": self.config.sampler}
-        slow = Move(self.vae.encoder, OptimizerSettings(lr=config.adversary_slow_lr))
+        slow = Move(self.adversary, OptimizerSettings(lr=config.adversary_slow_lr))
         return [
             self.vae_stage(),
             Stage(
-                lambda step: step.losses().mean(),
+                lambda step: step.losses().mean(-1),
                 sample,
                 name="warmup",
                 steps=round(config.warmup * self.task.steps),
                 selects=False,
+                shared_by=config.model_dump(include={"warmup", "sampler"}),
             ),
             self.adversary_stage(config.sampler),
             Stage(self.game_loss, sample, moves=[Move(), slow] if config.adversarial else [Move()]),
@@ -59,14 +76,14 @@ class AIL(FindsEnvironments):
         if self.config.penalty == "irm":
             return slopes(logits, label)
         losses = cross_entropy(logits, label)
-        return losses - losses.mean()
+        return losses - losses.mean(-1, keepdim=True)
 
     def alpha(self, step: Step) -> Tensor:
         alpha: Tensor = self.clusters(self.codes(step), step.label)
         return alpha
 
     def adversary_loss(self, step: Step) -> Tensor:
-        return -disagreement(self.warm_scores[step.rows], self.alpha(step))
+        return -disagreement(self.warm_scores[..., step.rows], self.alpha(step))
 
     def game_loss(self, step: Step) -> Tensor:
         """Eq. 9. Its value is the learner's loss; each player's gradient is that of its own."""
@@ -75,11 +92,12 @@ class AIL(FindsEnvironments):
         logits, member = step.logits(), alpha.detach()
         losses, scores = cross_entropy(logits, step.label), self.scores(logits, step.label)
         if self.config.penalty == "irm":
-            whole_split = self.config.sampler == "uniform" and len(alpha) >= len(self.task.labels)
+            is_large = len(step.label) >= len(self.task.labels)
+            whole_split = self.config.sampler == "uniform" and is_large
             penalty = squared_gradient(scores, member, whole_split)
         else:
             penalty = risk_variance(losses, member)
-        loss: Tensor = mean_risk(losses, member) + self.config.lambda_ * penalty
+        loss: Tensor = mean_risk(losses, member) + self.penalty_weight * penalty
         if self.config.adversarial:
             gain = disagreement(scores.detach(), alpha)
             loss = loss - (gain - gain.detach())

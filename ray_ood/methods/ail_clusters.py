@@ -3,7 +3,10 @@
 The codes come from a variational autoencoder (Kingma and Welling 2014).
 """
 
+import hashlib
 import warnings
+from collections.abc import Callable, Collection, Hashable, Mapping
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -15,6 +18,9 @@ Clustering = Literal["kmeans", "gaussian_mixture"]
 _MOST_ROWS = 10_000
 # Keeps the density of a cluster of equal codes finite.
 _LEAST_VARIANCE = 1e-3
+# A process keeps its fits, since trials that share a VAE often cluster the same codes.
+_fits: dict[Hashable, dict[str, np.ndarray]] = {}
+_MOST_FITS = 4096
 
 
 def _network(inputs: int, width: int, outputs: int) -> nn.Sequential:
@@ -55,6 +61,39 @@ class VAE(nn.Module):
             parameter.add_(beta)
 
 
+def take_stored_shapes(names: Collection[str]) -> Callable[..., None]:
+    """A hook that lets a module load these buffers, whatever shapes they were stored with."""
+    return partial(_resize, tuple(names))
+
+
+def _resize(
+    names: Collection[str], module: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: object
+) -> None:
+    for name in names:
+        if (stored := state.get(prefix + name)) is not None:
+            setattr(module, name, module.get_buffer(name).new_empty(stored.shape))
+
+
+def _fit(points: np.ndarray, count: int, kind: Clustering, seed: int) -> dict[str, np.ndarray]:
+    """One class's part of the buffers of `Clusters`."""
+    from sklearn.cluster import KMeans
+    from sklearn.mixture import GaussianMixture
+    from threadpoolctl import threadpool_limits
+
+    # Threads would add in an order of their own, and ranks must find the same centres.
+    # scikit-learn warns where rows coincide, which only leaves a cluster empty.
+    with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
+        if kind == "kmeans":
+            means = KMeans(count, n_init=3, random_state=seed).fit(points)
+            return {"centres": means.cluster_centers_}
+        mixture = GaussianMixture(
+            count, covariance_type="diag", reg_covar=_LEAST_VARIANCE, random_state=seed
+        ).fit(points)
+    variances = mixture.covariances_
+    biases = np.log(mixture.weights_) - np.log(variances).sum(-1) / 2
+    return {"centres": mixture.means_, "precisions": 0.5 / variances, "biases": biases}
+
+
 class Clusters(nn.Module):
     """alpha(t|x) = softmax_t(bias_t - sum_j precision_tj (code_j - centre_tj)^2), in x's class.
 
@@ -70,6 +109,8 @@ class Clusters(nn.Module):
         self.register_buffer("centres", torch.zeros(classes, count, latents))
         self.register_buffer("precisions", torch.ones(classes, count, latents))
         self.register_buffer("biases", torch.zeros(classes, count))
+        # The members of a pack differ in their number of clusters.
+        self.register_load_state_dict_pre_hook(take_stored_shapes(self._buffers))  # type: ignore[no-untyped-call]
 
     def forward(self, codes: Tensor, label: Tensor) -> Tensor:
         """[rows, clusters]. It stays soft, so that a gradient reaches the codes."""
@@ -80,30 +121,18 @@ class Clusters(nn.Module):
         return self.biases[label] - (self.precisions[label] * offsets.square()).sum(-1)
 
     def fit(self, codes: Tensor, label: Tensor, kind: Clustering, seed: int) -> None:
-        from sklearn.cluster import KMeans
-        from sklearn.mixture import GaussianMixture
-        from threadpoolctl import threadpool_limits
-
-        count, dtype = self.centres.shape[1], self.centres.dtype
-        # Threads would add in an order of their own, and ranks must find the same centres.
-        # scikit-learn warns where rows coincide, which only leaves a cluster empty.
-        with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
-            for k in label.unique().tolist():
-                # Codes that are not finite fail the trial by its loss, with the usual message.
-                points = codes[label == k].nan_to_num(0, 0, 0).cpu().double().numpy()
-                chosen = np.random.default_rng(seed).permutation(len(points))[:_MOST_ROWS]
-                if kind == "kmeans":
-                    means = KMeans(count, n_init=3, random_state=seed).fit(points[chosen])
-                    self.centres[k] = torch.from_numpy(means.cluster_centers_).to(dtype)
-                    continue
-                mixture = GaussianMixture(
-                    count, covariance_type="diag", reg_covar=_LEAST_VARIANCE, random_state=seed
-                ).fit(points[chosen])
-                variances = torch.from_numpy(mixture.covariances_)
-                self.centres[k] = torch.from_numpy(mixture.means_).to(dtype)
-                self.precisions[k] = (0.5 / variances).to(dtype)
-                log_weights = torch.from_numpy(mixture.weights_).log().to(dtype)
-                self.biases[k] = log_weights - variances.log().sum(-1).to(dtype) / 2
+        count = self.centres.shape[1]
+        for k in label.unique().tolist():
+            # Codes that are not finite fail the trial by its loss, with the usual message.
+            points = codes[label == k].nan_to_num(0, 0, 0).cpu().double().numpy()
+            points = points[np.random.default_rng(seed).permutation(len(points))[:_MOST_ROWS]]
+            key = (hashlib.sha256(points.tobytes()).digest(), points.shape, count, kind, seed)
+            if key not in _fits:
+                if len(_fits) >= _MOST_FITS:
+                    _fits.clear()
+                _fits[key] = _fit(points, count, kind, seed)
+            for name, values in _fits[key].items():
+                self.get_buffer(name)[k] = torch.from_numpy(values).to(self.centres.dtype)
 
     def align(self, codes: Tensor, label: Tensor, scores: Tensor) -> None:
         """Renumber each class's clusters so as to maximise sum_t (sum_i alpha_it score_i)^2.

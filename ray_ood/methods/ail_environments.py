@@ -73,6 +73,11 @@ class FindsEnvironments(Method):
                 + (f"Keep `clusters` at {rows} or below." if rows > 1 else "Add rows to it.")
             )
 
+    @property
+    def adversary(self) -> nn.Module:
+        """What the adversary moves."""
+        return self.vae.encoder
+
     def score_rows(self, runner: SplitRunner, label: Tensor) -> Tensor:
         """Each training row's score under the model that has learnt the shortcut."""
         raise NotImplementedError
@@ -105,7 +110,7 @@ class FindsEnvironments(Method):
             name="adversary",
             steps=config.adversary_steps if config.adversarial else 0,
             batch_size=config.adversary_batch_size,
-            moves=[Move(self.vae.encoder, OptimizerSettings(lr=config.adversary_lr))],
+            moves=[Move(self.adversary, OptimizerSettings(lr=config.adversary_lr))],
             begin=self.first_split,
             reads_inputs=not self.view.kept,
             selects=False,
@@ -154,8 +159,9 @@ class FindsEnvironments(Method):
         codes, label = self._all_codes(whole)
         weight, environment = self.clusters(codes, label).max(-1)
         # The adversary moves the codes and not the centres, so each cell's middle is found anew.
-        cell, distance = label * self.config.clusters + environment, torch.zeros_like(weight)
+        count = self.clusters.centres.shape[1]
+        cell, distance = label * count + environment, torch.zeros_like(weight)
         for code in cell.unique():
             members = codes[cell == code]
             distance[cell == code] = (members - members.mean(0)).norm(dim=-1)
-        return Inferred(self.config.clusters, environment, weight, distance)
+        return Inferred(count, environment, weight, distance)

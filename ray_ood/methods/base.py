@@ -137,8 +137,10 @@ class Stage:
     selects : bool, default True
         Whether this stage's weights are scored on validation, and so can be selected or pruned.
     shared_by : dict, optional
-        For a stage that trains only the method's own modules: the settings that it depends on,
-        besides the data, the model and the seed. Trials that agree on them train the stage once.
+        The method's settings that the stage's result depends on. Trials that agree on them, and
+        on the data, the model and the seed, train the stage once. It must not be scored, and must
+        train either the method's own modules or the classifier, and change nothing else. For the
+        classifier, the trials must also agree on `optimizer` and `training`.
     anew : bool, default False
         Reset the classifier to its initial weights, after `begin` has run.
     rows : numpy.ndarray of bool, optional
@@ -247,6 +249,11 @@ class Method(nn.Module):
         self.member_buffers.append(name)
 
     @classmethod
+    def for_packs(cls) -> "type[Method]":
+        """The class that trains a pack, for a method that needs other state there."""
+        return cls
+
+    @classmethod
     def needs(cls, config: Any) -> set[str]:
         """The training labels that it reads besides the class. It is given no others."""
         balanced = {"group_balanced": "attribute", "environment_balanced": "environment"}
@@ -297,6 +304,10 @@ class Method(nn.Module):
     def finder(self) -> nn.Module | None:
         """The state from which `findings` follow. It is kept with the model of the best step."""
         return None
+
+    def finder_state(self, member: int) -> dict[str, Tensor]:
+        """What the `finder` must load to stand for one member."""
+        return {} if (finder := self.finder()) is None else finder.state_dict()
 
     def findings(self, whole: SplitRunner) -> Inferred:
         """The environments that it inferred. Only a method with a `finder` has any."""

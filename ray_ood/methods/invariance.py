@@ -1,13 +1,12 @@
 """Risks and penalties over environments, which IRM, V-REx and AIL share.
 
 `member` is [rows, environments]: each row's weight in each environment, hard or soft. Values for
-each row are [..., rows], and results have their leading shape.
+each row are [..., rows], and results have their leading shape. `member` may have that shape in
+front too.
 """
 
 import torch
 from torch import Tensor
-
-from ray_ood.methods.step import cell_sizes
 
 
 def slopes(logits: Tensor, label: Tensor) -> Tensor:
@@ -17,20 +16,26 @@ def slopes(logits: Tensor, label: Tensor) -> Tensor:
     return (by_class.softmax(-2) * (by_class - true)).sum(-2)
 
 
+def weighted_sums(values: Tensor, member: Tensor) -> Tensor:
+    """The sum of each environment's rows, [..., environments]."""
+    return values @ member if member.ndim == 2 else (member.mT * values.unsqueeze(-2)).sum(-1)
+
+
 def _sizes(member: Tensor) -> Tensor:
     """The rows that belong most to each environment. Soft weights alone do not fill one."""
-    weight, home = member.max(-1)
-    return cell_sizes(torch.where(weight > 0, home, -1), member.shape[-1])
+    weight, home = member.mT.max(-2)
+    sizes = home.new_zeros(*member.shape[:-2], member.shape[-1])
+    return sizes.scatter_add_(-1, home, (weight > 0).long())
 
 
 def _mean_over(values: Tensor, present: Tensor) -> Tensor:
-    return (values * present).sum(-1) / present.sum().clamp_min(1)
+    return (values * present).sum(-1) / present.sum(-1).clamp_min(1)
 
 
 def _means(values: Tensor, member: Tensor) -> tuple[Tensor, Tensor]:
     """Each environment's weighted mean, and which environments are not empty."""
     present = _sizes(member) > 0
-    return values @ member / torch.where(present, member.sum(0), 1), present
+    return weighted_sums(values, member) / torch.where(present, member.sum(-2), 1), present
 
 
 def mean_risk(losses: Tensor, member: Tensor) -> Tensor:
@@ -55,7 +60,7 @@ def squared_gradient(slope: Tensor, member: Tensor, whole_split: bool) -> Tensor
         means, present = _means(slope, member)
         return _mean_over(means.square(), present)
     squares = member.square()
-    pairs = member.sum(0).square() - squares.sum(0)
+    pairs = member.sum(-2).square() - squares.sum(-2)
     present = _sizes(member) > 1
-    products = (slope @ member).square() - slope.square() @ squares
+    products = weighted_sums(slope, member).square() - weighted_sums(slope.square(), squares)
     return _mean_over(products / torch.where(present, pairs, 1), present)

@@ -40,6 +40,7 @@ class JTT(Method):
                 name="identify",
                 steps=max(1, steps),
                 selects=False,
+                shared_by=self.config.model_dump(include={"first", "sampler"}),
             ),
             Stage(self.loss, sample, begin=self.find_errors, anew=True),
         ]

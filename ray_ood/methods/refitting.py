@@ -90,6 +90,7 @@ class Refitting(Method):
         return study
 
     def first_stage(self, rows: np.ndarray | None = None, needed: bool = True) -> Stage:
+        """`rows` may depend on the setting `share`, and on no other."""
         return Stage(
             lambda step: step.losses().mean(-1),
             {"risk": self.config.sampler},
@@ -97,6 +98,7 @@ class Refitting(Method):
             steps=None if needed and not self.config.start else 0,
             rows=rows,
             selects=False,
+            shared_by=self.config.model_dump(include={"sampler", "share"}),
         )
 
     @staticmethod

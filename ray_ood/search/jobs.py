@@ -111,6 +111,8 @@ class TrainJob(Job):
     keeps_all: bool = False
     # Datasets that each leave one domain out. It then trains on these, and keeps no model.
     inner: tuple[Dataset, ...] = ()
+    # See `JobContext`.
+    shares_classifier: bool = False
 
     @property
     def title(self) -> str:
@@ -141,6 +143,7 @@ class TrainJob(Job):
             before_checkpoint=self._before_checkpoint,
             stop_at=self.stop_at,
             shared_stages=self.shared_stages,
+            shares_classifier=self.shares_classifier,
         )
         if self.inner:
             board = score_left_out(

@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from dataclasses import replace
+from functools import cached_property
 
 from ray_ood.data.dataset import Dataset
 from ray_ood.io.events import note
@@ -32,6 +33,7 @@ from ray_ood.training.trial import TrialConfig
 
 # The clocks of two nodes differ by less.
 _CLOCK_SECONDS = 60
+_OF_CLASSIFIER = ("model.", "optimizer.", "training.")
 
 
 def _await_result(job: Job) -> None:
@@ -256,6 +258,13 @@ class StudyRunner:
         wave = self.trial_log.ask(params, history if self.search.prune and not self.inner else None)
         return [self._job(entry) for entry in wave]
 
+    @cached_property
+    def _shares_classifier(self) -> bool:
+        """Whether the trials train their classifiers in so few ways that each is worth storing."""
+        ranges = (span for key, span in self.study.ranges.items() if key.startswith(_OF_CLASSIFIER))
+        ways = math.prod(len(span.options() or range(self.budget)) for span in ranges)
+        return 2 * ways <= self.budget
+
     def _job(self, entry: Entry) -> TrainJob:
         return TrainJob(
             self.title,
@@ -271,4 +280,5 @@ class StudyRunner:
             checkpoint_seconds=self.experiment.resources.checkpoint_seconds,
             start=self.run.start(self.study.name) if self.start else None,
             inner=self.inner if self._final_seeds is None else (),
+            shares_classifier=self.phase is Phase.SEARCHING and self._shares_classifier,
         )

@@ -1,19 +1,16 @@
-"""Training state on disk: an unfinished trial, and a stage that several trials share."""
+"""The state of an unfinished trial or pack, on disk."""
 
 import copy
-import hashlib
 import json
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ray_ood.io.storage import Folder
-from ray_ood.methods.base import Stage
 from ray_ood.models.hardware import fetch
-from ray_ood.models.saving import load_weights, pack_tensors, unpack_tensors
-from ray_ood.training.forward import DistContext
-from ray_ood.training.trial import TrialConfig, TrialResult
+from ray_ood.models.saving import pack_tensors, unpack_tensors
+from ray_ood.training.trial import TrialResult
 
 FORMAT = 1
 FILE = "checkpoint.safetensors"
@@ -71,40 +68,3 @@ class CheckpointWriter:
         writing, self.writing = self.writing, None
         if writing is not None:
             writing.result()
-
-
-@dataclass(frozen=True)
-class SharedStage:
-    folder: Folder
-    file: str
-    modules: nn.ModuleList
-    distributed: DistContext
-
-    @classmethod
-    def of(
-        cls,
-        folder: Folder | None,
-        data: str,
-        trial: TrialConfig,
-        stage: Stage,
-        distributed: DistContext,
-    ) -> "SharedStage | None":
-        if folder is None or stage.shared_by is None:
-            return None
-        training = trial.training.model_dump(include={"seed", "precision", "augment"})
-        batch = stage.batch_size or trial.training.batch_size
-        depends = [data, trial.method_name, dict(trial.model), training, batch, stage.shared_by]
-        key = hashlib.sha256(json.dumps(depends, sort_keys=True).encode()).hexdigest()[:16]
-        modules = nn.ModuleList(move.module for move in stage.moves if move.module is not None)
-        return cls(folder, f"{stage.name}-{key}.safetensors", modules, distributed)
-
-    def restore(self) -> bool:
-        """Load the stage's result, if another trial has stored it."""
-        if not self.distributed.agree(self.folder.has(self.file)):
-            return False
-        self.modules.load_state_dict(load_weights(self.folder, self.file))
-        return True
-
-    def store(self) -> None:
-        if self.distributed.rank == 0:
-            self.folder.write(self.file, pack_tensors(self.modules.state_dict()))

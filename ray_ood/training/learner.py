@@ -34,11 +34,11 @@ class Learner:
     """Holds one trial, or the trials of a pack along a leading dimension."""
 
     def __init__(
-        self, trials: Sequence[TrialConfig], dataset: Dataset, device: torch.device
+        self, trials: Sequence[TrialConfig], dataset: Dataset, device: torch.device, packed: bool
     ) -> None:
         first = trials[0]
         self.trials, self.dataset, self.device = list(trials), dataset, device
-        self.packed = first.packs
+        self.packed = packed
         pack = (len(trials),) if self.packed else ()
         self.dtype = torch.float64 if first.training.precision == "float64" else torch.float32
         self.model, labels = self._new_model(), self.labels("train")
@@ -61,7 +61,8 @@ class Learner:
             validation_entities=dataset.entities("validation") if fitted else None,
             parameters=trained // math.prod(pack),
         )
-        self.method = first.method([trial.config for trial in trials], task)
+        kind = first.method.for_packs() if packed else first.method
+        self.method = kind([trial.config for trial in trials], task)
         # A user's `tensor.view` would fail on channels-last maps.
         layout = torch.preserve_format if first.model_plugin else torch.channels_last
         self.model.to(device, self.dtype, memory_format=layout).train()  # type: ignore[call-overload]
@@ -90,6 +91,15 @@ class Learner:
         """Give every member the weights of one classifier."""
         own = self.model.state_dict()
         self.model.load_state_dict({name: t.expand_as(own[name]) for name, t in weights.items()})
+
+    def set_members(self, weights: Sequence[Mapping[str, Tensor]]) -> None:
+        """Give each member its own `classifier_weights`."""
+        self.model.load_state_dict(
+            {
+                name: torch.stack([own[name] for own in weights]) if self._per_member(name) else t
+                for name, t in weights[0].items()
+            }
+        )
 
     def begin(self, stage: Stage) -> None:
         """Give the stage's parameters new optimisers."""
@@ -148,11 +158,15 @@ class Learner:
 
     def weights(self, member: int) -> dict[str, Tensor]:
         """A copy of one member's weights, as one classifier holds them, and what goes along."""
-        tensors = dict(self.model.state_dict())
-        if (finder := self.method.finder()) is not None:
-            tensors |= prefixed(FINDER, finder.state_dict())
+        tensors = self.model.state_dict() | prefixed(FINDER, self.method.finder_state(member))
         if (logits := self.method.held_out()) is not None:
             tensors[HELD_OUT] = logits
+        return self._copies(tensors, member)
+
+    def classifier_weights(self, member: int) -> dict[str, Tensor]:
+        return self._copies(self.model.state_dict(), member)
+
+    def _copies(self, tensors: Mapping[str, Tensor], member: int) -> dict[str, Tensor]:
         return {
             name: (tensor[member] if self._per_member(name) else tensor).to("cpu", copy=True)
             for name, tensor in tensors.items()

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -22,11 +22,12 @@ from ray_ood.models.backbones.base import to_device
 from ray_ood.models.gpu_decoding import fastest_reader
 from ray_ood.models.hardware import send, tuned_convolutions
 from ray_ood.models.saving import load_weights
-from ray_ood.training.checkpoint import Checkpoint, CheckpointWriter, SharedStage
+from ray_ood.training.checkpoint import Checkpoint, CheckpointWriter
 from ray_ood.training.forward import BatchForward, DistContext, SplitForward, resolve_precision
 from ray_ood.training.gradients import ForwardPass, GradientAverager, run_backward
 from ray_ood.training.learner import Learner, prefixed, under
 from ray_ood.training.scoreboard import Pruner, Scoreboard
+from ray_ood.training.shared_stages import SharedClassifier, SharedModules
 from ray_ood.training.trial import TrialConfig, TrialResult
 
 _LOSS_SUM = "loss_sum"
@@ -64,6 +65,8 @@ class JobContext:
     # At its first evaluation after this time, the loop saves a checkpoint and leaves off.
     stop_at: float | None = None
     shared_stages: Folder | None = None
+    # Whether other trials are likely to train the classifier in the same way at first.
+    shares_classifier: bool = False
     # Unlike `report`, which follows a clock, this is called equally often on every rank.
     evaluated: Report = lambda progress: None
 
@@ -84,7 +87,9 @@ class Loop:
         pruner: Pruner | None = None,
         context: JobContext | None = None,
         first_weights: Folder | None = None,
+        packed: bool | None = None,
     ) -> None:
+        """`packed` says whether tensors have a leading dimension for the trials, if not as usual."""
         self.context, self.pruner = context or JobContext(), pruner
         self.trial, self.training = trials[0], trials[0].training
         self.distributed = self.context.distributed.for_precision(self.training.precision)
@@ -99,8 +104,10 @@ class Loop:
 
         saved = Checkpoint.load(self.context.checkpoints) if self.context.checkpoints else None
         self.board = Scoreboard(saved.outcomes if saved else [TrialResult() for _ in trials], rule)
+        packed = self.trial.packs_among(len(trials)) if packed is None else packed
+        self.starts_anew = first_weights is None
         running = [trials[index] for index in self.board.running]
-        self.learner = Learner(running, self.dataset, self.distributed.device)
+        self.learner = Learner(running, self.dataset, self.distributed.device, packed)
         if first_weights and not saved:
             self.learner.set_weights(load_weights(first_weights))
         asked = resolve_precision(self.training.precision, self.trial.model)
@@ -151,12 +158,12 @@ class Loop:
         scores = {member: (o.status, o.at_best("score")) for member, o in outcomes if o.rank}
         return Progress(done, self.best_score, self.rows, worst_groups, scores)
 
-    def run(self) -> Scoreboard:
-        """If the loop leaves off at `stop_at`, the board's trials are still running."""
+    def run(self, stages: int | None = None) -> Scoreboard:
+        """Run all stages, or so many. If it leaves off at `stop_at`, the trials are still running."""
         self.context.report(Progress(0.0))
         try:
             with tuned_convolutions():
-                for index in range(self.start[0], len(self.stages)):
+                for index in range(self.start[0], stages or len(self.stages)):
                     if self.board.running:
                         self._run_stage(index, self.start[1] if index == self.start[0] else 0)
                     if self.left_off:
@@ -178,10 +185,7 @@ class Loop:
         if steps == 0 and stage.selects:
             self._pause(index, 0, torch.zeros(len(self.learner.trials)), is_rung=False)
             return
-        data = self.dataset.manifest.fingerprint
-        shared = SharedStage.of(
-            self.context.shared_stages, data, self.trial, stage, self.distributed
-        )
+        shared = self._shared(index)
         if shared and shared.restore():
             return
         count = min(steps, self.training.evaluations)
@@ -203,6 +207,23 @@ class Loop:
                 return
         if shared:
             shared.store()
+
+    def _shared(self, index: int) -> SharedModules | SharedClassifier | None:
+        """Where members of a pack agree on a stage, a smaller pack first trains it for them all."""
+        stage, folder = self.stages[index], self.context.shared_stages
+        if folder is None or stage.shared_by is None:
+            return None
+        parts = (folder, self.dataset.manifest.fingerprint, self.learner, stage, self.distributed)
+        if all(move.module is not None for move in stage.moves):
+            return SharedModules(*parts)
+        if not (self.context.shares_classifier and self.starts_anew and self.lengths[index]):
+            return None
+        shared = SharedClassifier(*parts)
+        if 0 < len(missing := shared.missing()) < len(self.learner.trials):
+            own = JobContext(self.distributed, self.context.read, shared_stages=folder)
+            own = replace(own, shares_classifier=True)
+            Loop(missing, self.dataset, self.board.rule, None, own, packed=True).run(index + 1)
+        return shared
 
     def batches(self, index: int, steps: range) -> Iterator[tuple[Step, BatchForward]]:
         """The steps of a stage, each with the means to run this rank's share of it."""

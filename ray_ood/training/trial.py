@@ -68,13 +68,17 @@ class TrialConfig:
 
     @property
     def packs(self) -> bool:
-        return self.method.PACKED is not None and self.model.name in HEADS
+        return self.method.for_packs().PACKED is not None and self.model.name in HEADS
+
+    def packs_among(self, trials: int) -> bool:
+        """Whether a job of so many trials is a pack. Most methods train even one trial as one."""
+        return self.packs and (trials > 1 or self.method.PACKED is not None)
 
     @property
     def pack_key(self) -> str:
         """Trials that pack, and agree in this, can share every batch and forward pass."""
         entry = self.entry()
-        for name in self.method.PACKED or ():
+        for name in self.method.for_packs().PACKED or ():
             del entry[name.removesuffix("_")]
         for name in PACKED_OPTIMIZER:
             del entry["optimizer"][name]

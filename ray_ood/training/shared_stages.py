@@ -1,0 +1,91 @@
+"""A stage's result on disk, for the other trials of a run that would take the same steps."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ray_ood.io.storage import Folder
+from ray_ood.methods.base import Stage
+from ray_ood.models.saving import load_weights, pack_tensors
+from ray_ood.training.forward import DistContext
+from ray_ood.training.learner import Learner
+from ray_ood.training.trial import TrialConfig
+
+
+def _file(data: str, trial: TrialConfig, stage: Stage, *more: Any) -> str:
+    training = trial.training.model_dump(include={"seed", "precision", "augment"})
+    batch = stage.batch_size or trial.training.batch_size
+    depends = [data, trial.method_name, dict(trial.model), training, batch, stage.shared_by, *more]
+    key = hashlib.sha256(json.dumps(depends, sort_keys=True).encode()).hexdigest()[:16]
+    return f"{stage.name}-{key}.safetensors"
+
+
+@dataclass(frozen=True)
+class SharedModules:
+    """Of a stage that trains only the method's own modules."""
+
+    folder: Folder
+    data: str
+    learner: Learner
+    stage: Stage
+    distributed: DistContext
+
+    @property
+    def file(self) -> str:
+        return _file(self.data, self.learner.trials[0], self.stage)
+
+    @property
+    def modules(self) -> nn.ModuleList:
+        return nn.ModuleList(move.module for move in self.stage.moves if move.module is not None)
+
+    def restore(self) -> bool:
+        """Load the stage's result, if another trial has stored it."""
+        if not self.distributed.agree(self.folder.has(self.file)):
+            return False
+        self.modules.load_state_dict(load_weights(self.folder, self.file))
+        return True
+
+    def store(self) -> None:
+        if self.distributed.rank == 0:
+            self.folder.write(self.file, pack_tensors(self.modules.state_dict()))
+
+
+@dataclass(frozen=True)
+class SharedClassifier:
+    """Of a stage that trains the classifier. Its optimiser and all of `training` must agree too."""
+
+    folder: Folder
+    data: str
+    learner: Learner
+    stage: Stage
+    distributed: DistContext
+
+    def _files(self) -> list[str]:
+        """One for each member. A pack and a single trial may round differently."""
+        return [
+            _file(self.data, t, self.stage, dict(t.optimizer), dict(t.training), t.groups, packed)
+            for packed in [self.learner.packed]
+            for t in self.learner.trials
+        ]
+
+    def missing(self) -> list[TrialConfig]:
+        """One trial for each result that is not stored yet."""
+        trials = dict(zip(self._files(), self.learner.trials, strict=True))
+        return [
+            t for file, t in trials.items() if not self.distributed.agree(self.folder.has(file))
+        ]
+
+    def restore(self) -> bool:
+        if self.missing():
+            return False
+        files = self._files()
+        stored = {file: load_weights(self.folder, file) for file in set(files)}
+        self.learner.set_members([stored[file] for file in files])
+        return True
+
+    def store(self) -> None:
+        for member, file in enumerate(self._files() if self.distributed.rank == 0 else ()):
+            self.folder.write(file, pack_tensors(self.learner.classifier_weights(member)))
