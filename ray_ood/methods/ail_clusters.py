@@ -112,11 +112,11 @@ class Clusters(nn.Module):
         # The members of a pack differ in their number of clusters.
         self.register_load_state_dict_pre_hook(take_stored_shapes(self._buffers))  # type: ignore[no-untyped-call]
 
-    def forward(self, codes: Tensor, label: Tensor) -> Tensor:
+    def forward(self, codes: Tensor, label: Tensor | int) -> Tensor:
         """[rows, clusters]. It stays soft, so that a gradient reaches the codes."""
         return self.logits(codes, label).softmax(-1)
 
-    def logits(self, codes: Tensor, label: Tensor) -> Tensor:
+    def logits(self, codes: Tensor, label: Tensor | int) -> Tensor:
         offsets = codes.unsqueeze(-2) - self.centres[label]
         return self.biases[label] - (self.precisions[label] * offsets.square()).sum(-1)
 
@@ -140,8 +140,8 @@ class Clusters(nn.Module):
         That is a sum of products of two classes' totals, so by the rearrangement inequality it is
         largest when all classes sort their clusters by total. No search is needed.
         """
-        weighted = self(codes, label) * scores.unsqueeze(-1)
         for k in range(len(self.centres)):
-            order = weighted[label == k].sum(0).argsort(stable=True)
+            own = label == k
+            order = (self(codes[own], k) * scores[own, None]).sum(0).argsort(stable=True)
             for values in (self.centres, self.precisions, self.biases):
                 values[k] = values[k, order]

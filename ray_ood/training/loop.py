@@ -89,7 +89,7 @@ class Loop:
         first_weights: Folder | None = None,
         packed: bool | None = None,
     ) -> None:
-        """`packed` says whether tensors have a leading dimension for the trials, if not as usual."""
+        """`packed` says whether even one trial is a pack. By default its method decides."""
         self.context, self.pruner = context or JobContext(), pruner
         self.trial, self.training = trials[0], trials[0].training
         self.distributed = self.context.distributed.for_precision(self.training.precision)
@@ -159,7 +159,7 @@ class Loop:
         return Progress(done, self.best_score, self.rows, worst_groups, scores)
 
     def run(self, stages: int | None = None) -> Scoreboard:
-        """Run all stages, or so many. If it leaves off at `stop_at`, the trials are still running."""
+        """Run all stages, or the first few. After leaving off at `stop_at`, trials still run."""
         self.context.report(Progress(0.0))
         try:
             with tuned_convolutions():
@@ -187,6 +187,7 @@ class Loop:
             return
         shared = self._shared(index)
         if shared and shared.restore():
+            self.loss_sum = self.loss_sum.new_zeros(())  # A checkpoint may have left one.
             return
         count = min(steps, self.training.evaluations)
         stops = [steps * (part + 1) // count for part in range(count)]

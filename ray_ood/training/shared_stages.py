@@ -65,18 +65,17 @@ class SharedClassifier:
 
     def _files(self) -> list[str]:
         """One for each member. A pack and a single trial may round differently."""
+        packed = self.learner.packed
         return [
             _file(self.data, t, self.stage, dict(t.optimizer), dict(t.training), t.groups, packed)
-            for packed in [self.learner.packed]
             for t in self.learner.trials
         ]
 
     def missing(self) -> list[TrialConfig]:
         """One trial for each result that is not stored yet."""
         trials = dict(zip(self._files(), self.learner.trials, strict=True))
-        return [
-            t for file, t in trials.items() if not self.distributed.agree(self.folder.has(file))
-        ]
+        agree = self.distributed.agree
+        return [trial for file, trial in trials.items() if not agree(self.folder.has(file))]
 
     def restore(self) -> bool:
         if self.missing():

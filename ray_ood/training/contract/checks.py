@@ -147,7 +147,7 @@ def packs_without_change(subject: Subject) -> bool:
         members = []
         for share, rate in ((0.5, 0.01), (0.4, 1e200), (0.3, 0.02)):
             trial = subject.trial(setup, subject.inside())
-            packed = {name.removesuffix("_") for name in trial.method.PACKED or ()}
+            packed = {name.removesuffix("_") for name in trial.method.for_packs().PACKED or ()}
             own = {key: value for key, value in subject.inside(share).items() if key in packed}
             optimizer = trial.optimizer.model_copy(update={"lr": rate, "weight_decay": rate})
             members.append(replace(trial, settings={**trial.settings, **own}, optimizer=optimizer))
