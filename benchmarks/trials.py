@@ -44,9 +44,9 @@ def throughput(bench: Bench) -> Iterator[Result]:
     with ThreadPoolExecutor(2) as pool:
         module = "benchmarks.baselines.one_trial"
         list(pool.map(lambda seed: timed(module, tensors, seed), range(PROCESS_TRIALS)))
-    yield result("a process each", time.perf_counter() - started, PROCESS_TRIALS, 40)
+    yield result("a process each", time.perf_counter() - started, PROCESS_TRIALS, 100)
     stock = stock_tune.seconds(tensors, STOCK_TRIALS, bench.folder())
-    yield result("stock Tune around a TorchTrainer", stock, STOCK_TRIALS, 300)
+    yield result("stock Tune around a TorchTrainer", stock, STOCK_TRIALS, 500)
 
 
 def scale(bench: Bench) -> Iterator[Result]:

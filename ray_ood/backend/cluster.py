@@ -19,6 +19,7 @@ import filelock
 from ray_ood.backend.dashboard import job_config, listed
 from ray_ood.backend.processes import ForkServer, kill_private_ray, spawner, watchers_released_soon
 from ray_ood.errors import UserError, summary
+from ray_ood.io.process_state import replaced
 
 # Ray's defaults look up the machine's outward address, listen on it and send usage statistics.
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -144,16 +145,6 @@ def connect(
     address = address_to_join()
     with _joined(address) if address else _private(dashboard, meanwhile):
         yield
-
-
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 @contextlib.contextmanager

@@ -9,13 +9,14 @@ import pyarrow as pa
 import ray.data
 from ray.data._internal.cluster_autoscaler import rate_based_cluster_autoscaler
 
-from ray_ood.backend import autoscaler, cluster
+from ray_ood.backend import autoscaler
 from ray_ood.backend.nodes import capacity, live_nodes
 from ray_ood.backend.placement import granted_device
 from ray_ood.backend.stream import quiet_context, tables
 from ray_ood.config.sections import ResourceSettings
 from ray_ood.data.feed import Block
 from ray_ood.io.events import note
+from ray_ood.io.process_state import replaced
 from ray_ood.models.embedding import Embedding, FeatureBlocks, embed_blocks
 from ray_ood.models.hardware import use_threads
 from ray_ood.search.resources import total
@@ -91,9 +92,7 @@ def _embedded(
 
 def _without_spare_gpu() -> AbstractContextManager[None]:
     """Ray Data asks for one more of whatever its actors fill, even where the pool is complete."""
-    return cluster.replaced(
-        rate_based_cluster_autoscaler, "select_over_utilized_shapes", lambda *_: []
-    )
+    return replaced(rate_based_cluster_autoscaler, "select_over_utilized_shapes", lambda *_: [])
 
 
 def embed_on_ray_data(

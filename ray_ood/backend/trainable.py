@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 # Tune can stop a trial only between two calls of `step`.
 _HEARTBEAT_SECONDS = 5
+# A report costs the driver milliseconds, so among more jobs than this each sends half as many.
+_MANY_JOBS = 32
 
 
 def _run_in_sight(job: Job, context: JobContext) -> None:
@@ -132,7 +134,8 @@ class JobTrial(tune.Trainable):
             keep_freed_memory()
             distributed = DistContext(device=granted_device(layout.gpus))
             read = read_ahead(use_threads(layout.cpus))
-            _run_in_sight(job, JobContext(distributed, read, report))
+            seconds = JobContext.report_seconds * (2 if layout.concurrency > _MANY_JOBS else 1)
+            _run_in_sight(job, JobContext(distributed, read, report, seconds))
             return
         if self.trainer is None:
             from ray_ood.backend.trainer import WarmTrainer

@@ -27,6 +27,7 @@ from ray_ood.backend.placement import place
 from ray_ood.backend.progress import shown_in_dashboard
 from ray_ood.backend.trainable import ActorClasses, JobTrial
 from ray_ood.config.sections import ResourceSettings
+from ray_ood.io.process_state import replaced
 from ray_ood.search.jobs import DIED, Job
 from ray_ood.search.resources import Layout, concurrency, jobs_that_fit, total
 from ray_ood.search.scheduler import Scheduler
@@ -239,9 +240,9 @@ def run_on_tune(
     # Tune's own files are pickles that nothing reads, so they stay out of the run.
     scratch = tempfile.TemporaryDirectory(dir=cluster.local_scratch(), ignore_cleanup_errors=True)
     classes = partial(ActorClasses, plain=not ray_stays)
-    own_actors = cluster.replaced(controller_module, "_ActorClassCache", classes)
+    own_actors = replaced(controller_module, "_ActorClassCache", classes)
     # To count callbacks for its usage statistics, Tune would import MLflow and every other tracker.
-    uncounted = cluster.replaced(usage, "tag_callbacks", lambda callbacks: False)
+    uncounted = replaced(usage, "tag_callbacks", lambda callbacks: False)
     with _quiet(), scratch, own_actors, uncounted, shown_in_dashboard(scheduler) as shown:
         tuner = tune.Tuner(
             JobTrial,

@@ -11,7 +11,7 @@ from ray_ood.io.storage import Folder
 from ray_ood.runs import WINNER, WINNER_FORMAT
 from ray_ood.runs import own_files as own
 from ray_ood.runs.experiment import Experiment
-from ray_ood.runs.records import FAILURE, FORMAT, MODEL, RECORDS, member_model, read_records
+from ray_ood.runs.records import FAILURE, FORMAT, MODEL, RECORDS, Record, member_model, read_records
 from ray_ood.runs.run import Run
 from ray_ood.runs.trial_log import Entry, TrialLog
 from ray_ood.runs.winners import read_winner
@@ -29,6 +29,25 @@ def _seed_failure(folder: Folder) -> str | None:
     return str(folder.read_json(FAILURE, FORMAT)["cause"])
 
 
+def _folder(jobs: Folder, record: Record) -> Folder:
+    return jobs / f"winner-{record.number:05d}"
+
+
+def seed_entries(study: Study, record: Record, jobs: Folder, count: int) -> list[Entry]:
+    """The jobs that train a trial again on fresh seeds, which count up from its own."""
+    first = study.trial(record.params).training.seed + 1
+    seeds = [(first + n) % 2**31 for n in range(count)]
+    return [
+        Entry(
+            _folder(jobs, record) / f"seed-{seed}",
+            [record.number],
+            [record.params | {"training.seed": seed}],
+            rungs=None,
+        )
+        for seed in seeds
+    ]
+
+
 class FinalSeeds:
     """Each step may be cut short at any point, and the next command takes it up again."""
 
@@ -41,13 +60,12 @@ class FinalSeeds:
         self.outside = {record.number for record in trial_log.records if not record.eligible}
         self.best, self.facts = chosen.record, chosen.facts
         self.trial = study.trial(chosen.params)
-        self.folder = self.jobs / f"winner-{self.best.number:05d}"
+        self.folder = _folder(self.jobs, self.best)
         stored = self._stored()
         # Asking for fewer seeds than a winner has takes none away.
         count = max(experiment.search.seeds, stored["seeds_asked"] if stored else 0)
-        first = study.trial(self.best.params).training.seed + 1
-        seeds = [(first + n) % 2**31 for n in range(count)]
-        self.seeds = {seed: self.folder / f"seed-{seed}" for seed in seeds}
+        self.entries = seed_entries(study, self.best, self.jobs, count)
+        self.seeds = {entry.params[0]["training.seed"]: entry.folder for entry in self.entries}
         before = stored.get("average", {}) if stored else {}
         self.average = max(experiment.search.average, before.get("asked", 1))
         self.partners = partners(study, self.best, trial_log.records, self.average)
@@ -82,10 +100,7 @@ class FinalSeeds:
     def seed_jobs(self, make: Callable[[Entry], TrainJob]) -> Iterator[Job]:
         if self.saved == self.retrained and not self.again.folder.has(RECORDS):
             yield replace(make(self.again), keeps_all=True)
-        for seed, folder in self.seeds.items():
-            if not folder.has(RECORDS):
-                params = self.best.params | {"training.seed": seed}
-                yield make(Entry(folder, [self.best.number], [params], rungs=None))
+        yield from (make(entry) for entry in self.entries if not entry.folder.has(RECORDS))
 
     def partner_jobs(self, make: Callable[[Entry], TrainJob], limit: Limit) -> Iterator[Job]:
         """The next best trials, on the winner's own seed and on each fresh one."""

@@ -26,12 +26,15 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ray_ood.config.settings import Range
 from ray_ood.runs.records import Record
+from ray_ood.search.tpe import BatchTPE
 from ray_ood.training.study import Params, Study
 
 _RANDOM_TRIALS = 8
 _MOST_EVIDENCE = 128
 # TPE steers clear of the points that it has just given, which also adds them to its evidence.
 _ASKS_TOGETHER = 64
+# In a large search, one fit of TPE gives this many points.
+_POINTS_FOR_A_FIT = 16
 # Where TPE repeats itself this often, a random point is taken instead.
 _ASKS_FOR_A_NEW_POINT = 8
 _FEWEST_FOR_IMPORTANCE, _MOST_FOR_IMPORTANCE = 12, 1000
@@ -138,14 +141,10 @@ def ask(
     defaults = {key: value for key, value in study.defaults().items() if value in study.ranges[key]}
     # One seed for all waves would repeat the same random points in each.
     generator = np.random.default_rng([seed, first])
+    together = _POINTS_FOR_A_FIT if len(records) > _MOST_EVIDENCE and count > 1 else 1
     for start in range(0, count, _ASKS_TOGETHER):
         with warnings.catch_warnings(action="ignore"):
-            sampler = optuna.samplers.TPESampler(
-                n_startup_trials=_RANDOM_TRIALS,
-                multivariate=True,
-                constant_liar=True,
-                seed=int(generator.integers(2**32)),
-            )
+            sampler = BatchTPE(together, _RANDOM_TRIALS, int(generator.integers(2**32)))
         search = optuna.create_study(direction="maximize", sampler=sampler)
         for record in _evidence(records, generator):
             moved = replace(record, params=_inside(study, record.params, generator))

@@ -19,6 +19,10 @@ _FEWEST_WAVES, _PLAIN_WAVES = 4, 8
 _LARGE_SEARCH = 500
 # Up to this size a pack costs little more than one trial, so nothing is gained by cutting it.
 _SMALL_PACK = 16
+# With more slots than this, too many would wait for each wave's slowest job.
+_MOST_SLOTS_FOR_WAVES = 4
+# Without waves, trials are asked for in batches: one for so many slots, or for so many trials.
+_SLOTS_FOR_AN_ASK, _TRIALS_FOR_AN_ASK = 16, 256
 
 
 @dataclass(frozen=True)
@@ -164,6 +168,21 @@ def wave_size(budget: int, limit: int, slots: int) -> int:
         wanted = budget if budget > _LARGE_SEARCH else max(_SMALL_PACK, math.ceil(budget / 10))
         return min(wanted, math.ceil(budget / _FEWEST_WAVES), limit * max(2, slots))
     return min(most_at_once(budget), max(slots, min(4, math.ceil(budget / _PLAIN_WAVES))))
+
+
+def is_large(budget: int, slots: int) -> bool:
+    """Whether a study has so many trials and slots that waves would leave many slots idle."""
+    return budget > _LARGE_SEARCH and slots > _MOST_SLOTS_FOR_WAVES
+
+
+def rolling_pack(budget: int, limit: int, slots: int) -> int:
+    """The trials in each job of a study without waves."""
+    return min(limit, max(_SMALL_PACK, most_at_once(budget) // slots))
+
+
+def rolling_ask(pack: int, slots: int, ended: int) -> int:
+    """The trials that such a study asks for at a time. An ask's cost grows with those `ended`."""
+    return pack if pack > 1 else max(1, slots // _SLOTS_FOR_AN_ASK, ended // _TRIALS_FOR_AN_ASK)
 
 
 def most_at_once(budget: int) -> int:

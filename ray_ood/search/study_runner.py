@@ -4,6 +4,7 @@ import bisect
 import math
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -18,21 +19,29 @@ from ray_ood.runs.status import Phase, in_fold
 from ray_ood.runs.trial_log import Entry, TrialLog
 from ray_ood.search.ablation import ablation_jobs
 from ray_ood.search.decision import rule_of
-from ray_ood.search.final_seeds import FinalSeeds
+from ray_ood.search.final_seeds import FinalSeeds, seed_entries
 from ray_ood.search.finalists import Finalists
 from ray_ood.search.jobs import Fault, Job, TrainJob
 from ray_ood.search.proposals import Proposer
-from ray_ood.search.resources import most_at_once, split_into_packs, wave_size
+from ray_ood.search.resources import (
+    is_large,
+    most_at_once,
+    rolling_ask,
+    rolling_pack,
+    split_into_packs,
+    wave_size,
+)
 from ray_ood.search.saturation import saturation
 from ray_ood.search.starts import inherited_needs, keep_start
 from ray_ood.search.winners import ScoreJob
 from ray_ood.training.family import family_of
-from ray_ood.training.scoreboard import RUNGS, Pruner
+from ray_ood.training.scoreboard import RUNGS, Pruner, thinned
 from ray_ood.training.study import Study
 from ray_ood.training.trial import TrialConfig
 
 # The clocks of two nodes differ by less.
 _CLOCK_SECONDS = 60
+_SCORES_FOR_A_RUNG = 128
 _OF_CLASSIFIER = ("model.", "optimizer.", "training.")
 
 
@@ -48,8 +57,8 @@ class StudyRunner:
     """Hands out a study's jobs, batch by batch. A batch begins when the last one has ended.
 
     The search is therefore the same whichever job ends first, and whether or not it is interrupted.
-    Big models are the exception: their next trial is asked for as soon as there is room for it,
-    since a trial that is stopped early would else leave its workers idle for hours.
+    Big models and large searches are the exception. They are `rolling`: the next trial is asked for
+    as soon as there is room for it, so that no slot waits for another's job.
     """
 
     def __init__(
@@ -71,10 +80,10 @@ class StudyRunner:
         self.proposer = Proposer(study, self.trial_log, self.search)
         self.budget = self.proposer.budget
         typical = study.trial(study.defaults())
-        self.rolling = family_of(typical.model).is_heavy(typical.model)
+        self.is_heavy = family_of(typical.model).is_heavy(typical.model)
         self.pack_size = self._limit(typical)
         self.start = study.start
-        self.running = self.jobs_ended = 0
+        self.running = self.trials_running = self.jobs_ended = 0
         self.phase = Phase.SEARCHING
         self.failure: str | None = None
         self._exempt: Folder | None = None
@@ -85,8 +94,19 @@ class StudyRunner:
         self.waiting: deque[Job] = deque(map(self._job, self.trial_log.unfinished))
 
     @property
+    def rolling(self) -> bool:
+        return self.is_heavy or is_large(self.budget, self.slots)
+
+    @property
+    def _rolling_pack(self) -> int:
+        return rolling_pack(self.budget, self.pack_size, self.slots)
+
+    @property
     def wave(self) -> int:
-        return 1 if self.rolling else wave_size(self.budget, self.pack_size, self.slots)
+        """The trials to ask for at a time."""
+        if self.rolling:
+            return rolling_ask(self._rolling_pack, self.slots, self.trial_log.statuses.total())
+        return wave_size(self.budget, self.pack_size, self.slots)
 
     @property
     def unasked(self) -> int:
@@ -111,7 +131,7 @@ class StudyRunner:
 
     def next_job(self) -> Job | None:
         self.advance()
-        has_room = self.rolling and self.running < most_at_once(self.budget)
+        has_room = self.rolling and self.trials_running < most_at_once(self.budget)
         if has_room and self.phase is Phase.SEARCHING and not self.waiting and self._asks_more():
             self.waiting.extend(self._next_wave())
         if not self.waiting:
@@ -120,6 +140,7 @@ class StudyRunner:
         job = self.waiting.popleft()
         job.folder.delete(FAILURE)
         if isinstance(job, TrainJob):
+            self.trials_running += len(job.numbers)
             job = replace(job, stop_at=self._stop_at)
             if self.start:
                 keep_start(self.run, self.study.name, self.start)
@@ -129,6 +150,7 @@ class StudyRunner:
 
     def _back(self, job: Job) -> None:
         self.running -= 1
+        self.trials_running -= len(job.numbers) if isinstance(job, TrainJob) else 0
         if job.folder == self._exempt:
             self._exempt = None
 
@@ -228,6 +250,16 @@ class StudyRunner:
         )
         self.phase = Phase.FINALISTS
         self.waiting.extend(self._finalists.jobs(self._job))
+        if self.waiting and is_large(self.budget, self.slots) and not self.inner:
+            early = list(self._early_seeds(self._finalists))
+            self.waiting.extend(early if len(self.waiting) + len(early) <= self.slots else ())
+
+    def _early_seeds(self, finalists: Finalists) -> Iterator[Job]:
+        """Every finalist on the fresh seeds, so that the winner's are done once it is known."""
+        for record in finalists.records:
+            for entry in seed_entries(self.study, record, self.trial_log.folder, self.search.seeds):
+                if not entry.folder.has(RECORDS):
+                    yield self._job(entry)
 
     def _end_finalists(self, finalists: Finalists) -> None:
         """Train the winner on fresh seeds, unless it has been scored already."""
@@ -248,12 +280,15 @@ class StudyRunner:
     def _next_wave(self) -> list[Job]:
         points = self.proposer.next(self.wave)
         trials = [self.study.trial(point) for point in points]
-        packs = split_into_packs(trials, [self._limit(trial) for trial in trials], self.slots)
+        limits = [self._limit(trial) for trial in trials]
+        packs = split_into_packs(trials, limits, 1 if self.rolling else self.slots)
         rivals = [record for record in self.trial_log.records if record.eligible]
         history = [
             [r.outcome.rungs[rung] for r in rivals if len(r.outcome.rungs) > rung]
             for rung in range(RUNGS)
         ]
+        if self.rolling:  # Each job stores them, so all of them would take room for every trial.
+            history = [thinned(scores, _SCORES_FOR_A_RUNG * len(packs[0])) for scores in history]
         params = [[points[place] for place in pack] for pack in packs]
         wave = self.trial_log.ask(params, history if self.search.prune and not self.inner else None)
         return [self._job(entry) for entry in wave]

@@ -44,6 +44,14 @@ class Pruner:
         return ranked[math.ceil(len(ranked) / REDUCTION) - 1]
 
 
+def thinned(scores: list[float], most: int) -> list[float]:
+    """At most `most` of the scores, with nearly the same quantiles."""
+    if len(scores) <= most:
+        return scores
+    ordered = sorted(scores)
+    return [ordered[int((place + 0.5) * len(scores) / most)] for place in range(most)]
+
+
 class Scoreboard:
     def __init__(self, outcomes: list[TrialResult], rule: Rule) -> None:
         self.outcomes, self.rule = outcomes, rule
