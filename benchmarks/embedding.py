@@ -1,15 +1,15 @@
-"""`ray-ood embed` with a ResNet-50, beside a DataLoader loop. Both are whole commands."""
+"""`ray-ood embed` with DINOv2-small, beside a DataLoader loop. Both are whole commands."""
 
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from benchmarks.harness import Bench, Result, timed
+from ray_ood.data.dataset import Dataset
+from ray_ood.io.storage import Folder
 from ray_ood.models.backbones import load_backbone
-from ray_ood.models.hardware import has_bfloat16
 
-BACKBONE, ROWS = "timm/resnet50.a1_in1k", {"train": 896, "validation": 64, "test": 64}
+BACKBONE, ROWS = "facebook/dinov2-small", {"train": 896, "validation": 64, "test": 64}
 
 
 def measure(bench: Bench) -> Iterator[Result]:
@@ -20,12 +20,14 @@ def measure(bench: Bench) -> Iterator[Result]:
         (files / split).mkdir()
         for row, image in enumerate(data.columns(split, ["image"])["image"].to_pylist()):
             (files / split / f"{row}.jpg").write_bytes(image)
-    plain = timed("benchmarks.baselines.embed_loop", files, bench.folder() / "out.pt").seconds
-    line = ("ray_ood", "embed", data.folder.uri, "--backbone", BACKBONE, "--out", bench.folder())
+    loop = ("benchmarks.baselines.embed_loop", BACKBONE, files, bench.folder() / "out.pt")
+    before, out = timed(*loop).seconds, bench.folder()
+    line = ("ray_ood", "embed", data.folder.uri, "--backbone", BACKBONE, "--out", out)
     ours = timed(*line, environment={"RAY_OOD_CACHE": str(bench.folder())}).seconds
-    fast = has_bfloat16(torch.device("cpu"))
+    after = timed(*loop).seconds
+    precision = Dataset.open(Folder.at(out)).manifest.embedded.precision
     detail = (
-        f"{sum(ROWS.values()):,} images in {ours:.1f} s against {plain:.1f} s, "
-        f"on a CPU {'with' if fast else 'without'} bfloat16."
+        f"{sum(ROWS.values()):,} images in {ours:.1f} s at the precision {precision}, against "
+        f"{before:.1f} s before it and {after:.1f} s after."
     )
-    yield Result("embed's speed, over a DataLoader's", plain / ours, detail, 1.7 if fast else 1)
+    yield Result("embed's speed, over a DataLoader's", (before + after) / 2 / ours, detail, 1.5)

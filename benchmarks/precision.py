@@ -1,4 +1,4 @@
-"""What features in bfloat16 cost in worst-group accuracy."""
+"""What features in bfloat16 or int8 cost in worst-group accuracy."""
 
 import contextlib
 import io
@@ -43,3 +43,7 @@ def measure(bench: Bench) -> Iterator[Result]:
     scores = [_worst_group(bench, features) for features in (exact, rough)]
     detail = f"{how}: {scores[1]:.2f} against {scores[0]:.2f}, over {SEEDS} seeds."
     yield Result("Points lost to bfloat16 features", scores[0] - scores[1], detail, at_most=0.5)
+    coded = Embedding(bench.images, "facebook/dinov2-small", precision="int8").write()
+    score = _worst_group(bench, coded)
+    detail = f"{score:.2f} against {scores[0]:.2f}, over {SEEDS} seeds."
+    yield Result("Points lost to int8 features", scores[0] - score, detail, at_most=0.5)

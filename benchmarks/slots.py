@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from benchmarks.harness import Bench, Result
 from ray_ood.backend.executor import RayExecutor
 from ray_ood.io.events import listening
 from ray_ood.io.storage import Folder
+from ray_ood.models.description import DESCRIPTION, WEIGHTS
 from ray_ood.models.hardware import local_cpus
 from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.lease import Lease
@@ -69,7 +69,7 @@ class Simulation:
     """
 
     real: list[Record]
-    model: Path
+    model: Folder
     slots: int
     # What multiplies the real trials' seconds, and the seconds that Tune adds for each job.
     scale: float
@@ -156,17 +156,17 @@ class Simulation:
             job.run(JobContext())
             return
         names = map(member_model, job.numbers) if job.keeps_all else [MODEL]
-        for name in names:
-            shutil.copytree(self.model, (job.folder / name).uri, dirs_exist_ok=True)
+        for name, file in itertools.product(names, (WEIGHTS, DESCRIPTION)):
+            (job.folder / name).write(file, self.model.read(file))
         results = zip(job.numbers, job.params, outcomes, strict=True)
         write_records(job.folder, [Record(*result) for result in results])
 
 
-def real_trials(document: dict, out: Path, trials: int) -> tuple[list[Record], Path]:
+def real_trials(document: dict, out: Path, trials: int) -> tuple[list[Record], Folder]:
     """Whole trials of an experiment, and the folder of one's model."""
     whole = {"search": {"trials": trials, "prune": False, "seeds": 0, "stop_on_ties": False}}
     (runner,) = searched(document | whole, out, LocalExecutor).runners.values()
-    return runner.trial_log.records, Path(runner.run.winner(runner.study.name).uri)
+    return runner.trial_log.records, runner.run.winner(runner.study.name)
 
 
 def _on_ray(bench: Bench) -> tuple[float, list[Result]]:

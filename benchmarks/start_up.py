@@ -16,7 +16,7 @@ from benchmarks.harness import Bench, Result
 from benchmarks.unchanged import ROOT, code_of
 
 RELEASE = "1e17204"
-_PREDICTIONS = 5
+_PREDICTIONS, _DEMOS = 5, 3
 
 
 def _seconds(code: Path, folder: Path, line: str) -> float:
@@ -66,8 +66,8 @@ def measure(bench: Bench) -> Iterator[Result]:
         compileall.compile_dir(code / "ray_ood", quiet=1)
     yield _predict(release, bench.folder())
     # Ours goes first, so that the release never pays for reading Ray's files from the disk.
-    on_ray = _seconds(ROOT, bench.folder(), "tune demo")
-    without = _seconds(ROOT, bench.folder(), "tune demo resources.ray=false")
-    then = _seconds(release, bench.folder(), "tune demo")
+    lines = [(ROOT, "tune demo"), (ROOT, "tune demo resources.ray=false"), (release, "tune demo")]
+    rounds = [[_seconds(code, bench.folder(), line) for code, line in lines] for _ in range(_DEMOS)]
+    on_ray, without, then = np.median(rounds, 0)
     yield _faster("tune demo", then, on_ray, 2)
     yield _faster("tune demo resources.ray=false", then, without, 4)

@@ -1,5 +1,6 @@
 """`prepare` and `embed`."""
 
+import contextlib
 import os
 from dataclasses import replace
 from typing import Any, Unpack
@@ -256,7 +257,8 @@ def embed(
     attention_backbone : str, optional
         The model whose attention finds the foreground. Default: "facebook/dinov2-small".
     precision : {"auto", "float32", "bfloat16", "int8"}, optional
-        The backbone's arithmetic. Default: bfloat16 where the hardware has it, else float32.
+        The backbone's arithmetic. Default: bfloat16 where the hardware has it, else float32. On
+        some CPUs, DINOv2-small takes int8 instead, unless this is "auto".
 
     Returns
     -------
@@ -277,16 +279,31 @@ def embed(
     '...features'
     """
     # These import torch, which `prepare` does without.
+    from ray_ood.backend.cluster import address_to_join, is_connected
     from ray_ood.backend.executor import choose_executor
+    from ray_ood.models.default_precision import chooses_int8
     from ray_ood.models.embedding import Embedding
 
     asked = {"backbone": backbone, "max_tokens": max_tokens, "image_size": image_size}
     asked |= {"focus": focus, "attention_backbone": attention_backbone, "precision": precision}
     embedding = Embedding.of(Dataset.open(Folder.at(data)), EmbedSettings.parse(asked, ""))
     folder = Folder.at(out).as_private_as(data)
+    if not precision and embedding.dataset.manifest.inputs.kind != "features":
+        if folder.has(MANIFEST):
+            is_int8 = _is_int8(folder)
+        else:
+            is_int8 = not (is_connected() or address_to_join()) and chooses_int8(embedding)
+        embedding = replace(embedding, precision="int8") if is_int8 else embedding
     dataset = embedding.write(folder, choose_executor(ResourceSettings()).embed)
     options = without_paths(asked)[0]
     keep_preparation(folder, ["embed", "PREPARED"], options, preparation(Folder.at(data)))
     views = [f"{name} ({shape[0]})" for name, shape in dataset.manifest.inputs.views.items()]
     say(f"Wrote {dataset.folder}. Views, the default first: {', '.join(views)}.")
     return dataset.folder.uri
+
+
+def _is_int8(features: Folder) -> bool:
+    with contextlib.suppress(DamagedFile):
+        embedded = read_manifest(features).embedded
+        return embedded is not None and embedded.precision == "int8"
+    return False

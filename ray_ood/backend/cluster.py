@@ -10,7 +10,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,9 @@ _FOR_WORKERS = {
     # After Ray's single second, such a worker may be gone before its first trial is scheduled.
     "RAY_idle_worker_killing_time_threshold_ms": "20000",
 }
+# What the workers of each kind of command import.
+FOR_TRIALS = ("ray_ood.backend.trainable", "scipy.optimize")
+FOR_EMBEDDING = ("ray_ood.backend.embedder", "transformers.modeling_utils")
 _SCRATCH = "RAY_OOD_LOCAL_SCRATCH"
 _IN_USE = "ray-ood.lock"
 # A socket's path holds about 100 bytes, and Ray adds some 85 to the temporary folder's.
@@ -114,15 +117,15 @@ def _answers(address: str) -> bool:
 
 
 @contextlib.contextmanager
-def warming_up() -> Iterator[None]:
+def warming_up(modules: Sequence[str] = FOR_TRIALS) -> Iterator[None]:
     """Have the workers of a private Ray do their imports now, while this process does its own.
 
     Only on Linux is it safe to fork a process that has imported torch.
     """
-    if sys.platform != "linux" or _waiting:
+    if sys.platform != "linux" or _waiting or is_connected() or address_to_join():
         yield
         return
-    with contextlib.closing(server := ForkServer(_CLOSED | _FOR_WORKERS)):
+    with contextlib.closing(server := ForkServer(_CLOSED | _FOR_WORKERS, modules)):
         _waiting.append(server)
         try:
             yield

@@ -18,7 +18,7 @@ from ray_ood.data.feed import Block
 from ray_ood.io.events import note
 from ray_ood.io.process_state import replaced
 from ray_ood.models.embedding import Embedding, FeatureBlocks, embed_blocks
-from ray_ood.models.hardware import use_threads
+from ray_ood.models.hardware import keep_freed_memory, use_threads
 from ray_ood.search.resources import total
 
 _MOST_CPU_ACTORS = _MOST_THREADS_FOR_A_GPU = 8
@@ -37,6 +37,7 @@ class _Embedder:
     def __init__(
         self, embedding: Embedding, blocks: Sequence[Block], threads: int, gpus: int
     ) -> None:
+        keep_freed_memory()
         self.dataset, self.blocks, self.threads = embedding.dataset, blocks, use_threads(threads)
         self.backbone = embedding.frozen(granted_device(gpus).type != "cpu")
 

@@ -48,7 +48,7 @@ class RayExecutor:
         check_nodes((dataset.folder, MANIFEST), out, may_grow())
 
     def embed(self, embedding: Embedding, blocks: Sequence[Block]) -> FeatureBlocks:
-        with cluster.connect():
+        with cluster.warming_up(cluster.FOR_EMBEDDING), cluster.connect():
             from ray_ood.backend.embedder import embed_on_ray_data
 
             yield from embed_on_ray_data(embedding, blocks, self.resources)

@@ -18,16 +18,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-_PRELOADED = ("ray_ood.backend.trainable", "scipy.optimize")
 _CONTEXT = "--serialized-runtime-env-context="
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
-def serve() -> None:
+def serve(modules: list[str]) -> None:
     """Standard input is a socket to the driver. It brings the socket that Ray's workers call."""
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     gc.disable()
-    for module in _PRELOADED:
+    for module in ("ray", "torch", *modules):
         importlib.import_module(module)
     gc.freeze()
     gc.enable()

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ _PACKAGE = Path(__file__).parent
 # It must import this very package, even one that is not installed.
 _SERVE = (
     "import sys; sys.path[:0] = {sys.argv[1]} - set(sys.path); "
-    "from ray_ood.backend.fork_server import serve; serve()"
+    "from ray_ood.backend.fork_server import serve; serve(sys.argv[2:])"
 )
 
 # The processes that Ray was started with. Its workers descend from them.
@@ -32,13 +32,13 @@ _started: dict[psutil.Process, subprocess.Popen[bytes]] = {}
 class ForkServer:
     """The driver's side of `fork_server.py`."""
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, environment: Mapping[str, str], modules: Sequence[str]) -> None:
         self.channel, theirs = socket.socketpair()
         # Ray gives each worker one thread too, until it asks for more.
         own = {"OMP_NUM_THREADS": "1", **os.environ, **environment}
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _SERVE, _PACKAGE.parents[1]],
+                [sys.executable, "-P", "-c", _SERVE, _PACKAGE.parents[1], *modules],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

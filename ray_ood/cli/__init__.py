@@ -81,12 +81,16 @@ def embed(
         option(
             "NAME",
             "float32, bfloat16 or int8.",
-            "bfloat16 where the hardware has it, else float32",
+            "bfloat16 where the hardware has it, else float32, or int8 for DINOv2-small",
         ),
     ] = None,
 ) -> None:
     """Compute a frozen backbone's features for a dataset."""
-    ray_ood.embed(**given(locals()))
+    arguments = given(locals())
+    from ray_ood.backend import cluster
+
+    with cluster.warming_up(cluster.FOR_EMBEDDING):
+        ray_ood.embed(**arguments)
 
 
 @app.command()
@@ -150,8 +154,7 @@ def tune(
 
     # A guess, since reading the experiment needs torch. A wrong one costs an idle process.
     without_ray = dry_run or "resources.ray=false" in (overrides or ())
-    is_private = not (without_ray or cluster.address_to_join())
-    with cluster.warming_up() if is_private else contextlib.nullcontext():
+    with contextlib.nullcontext() if without_ray else cluster.warming_up():
         ray_ood.tune(
             experiment,
             out=out,

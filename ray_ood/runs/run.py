@@ -35,6 +35,7 @@ def _sketch(data: Manifest) -> dict[str, Any]:
         "name": data.name,
         "kind of input": data.inputs.kind,
         "backbone": data.origin.get("backbone"),
+        "precision": data.embedded.precision if data.embedded else None,
         "list of classes": data.classes,
         "list of attributes": data.attributes,
         **{f"number of {name} rows": split.rows for name, split in data.splits.items()},
@@ -202,7 +203,8 @@ class Run:
     ) -> str | None:
         stored = self.stored()
         if data and stored["identity"]["data"] != data.fingerprint:
-            change = _difference(stored.get("data") or _sketch(data), _sketch(data))
+            # Earlier runs did not store every fact.
+            change = _difference(_sketch(data) | stored.get("data", {}), _sketch(data))
             return f"the data's {change}" if change else "the data has other labels or settings"
         # Groups on which no trial has drawn may be inferred otherwise.
         free = {_inference(kind) for kind in KINDS if kind not in groups}

@@ -11,6 +11,8 @@ from ray_ood.errors import UserError
 from ray_ood.io.events import note
 from ray_ood.models.backbones import pin_backbone
 from ray_ood.models.classifier import Pretrained, build_classifier
+from ray_ood.models.default_precision import chooses_int8
+from ray_ood.models.embedding import Embedding
 from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.run import Run
 
@@ -60,6 +62,19 @@ def pin_backbones(
     backbones = stored.backbones | {_key(name): pin for name, pin in pins.items()}
     dataset = _with_cut_notes(replace(dataset, pins=pins), models)
     return dataset, RunPins(version=stored.version, backbones=backbones)
+
+
+def with_precision(experiment: Experiment, dataset: Dataset, run: Run, here: bool) -> Experiment:
+    """Settle an unset `embed.precision`. A run keeps its own, whatever machine continues it."""
+    if (embed := experiment.embed) is None or embed.precision:
+        return experiment
+    if stored := run.stored():
+        is_int8 = stored.get("data", {}).get("precision") == "int8"
+    else:
+        is_int8 = here and chooses_int8(Embedding.of(dataset, embed))
+    if not is_int8:
+        return experiment
+    return replace(experiment, embed=embed.model_copy(update={"precision": "int8"}))
 
 
 def _with_cut_notes(dataset: Dataset, models: list[ModelSettings]) -> Dataset:

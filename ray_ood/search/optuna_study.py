@@ -131,11 +131,13 @@ def ask(
     pending: Sequence[Params] = (),
     queued: Sequence[Params] = (),
     claim: Callable[[Params], bool] = lambda point: True,
+    priors: Sequence[Params] = (),
 ) -> list[Params]:
     """The points of trials `first` onwards. They depend on the arguments alone.
 
     TPE keeps away from the `pending` trials, which have not ended. The `queued` points come
-    first. A point is taken only if `claim` accepts it, which it must do for `count` of them.
+    first, and the `priors` follow the defaults. A point is taken only if `claim` accepts it, which
+    it must do for `count` of them.
     """
     space, points = _distributions(study), list[Params]()
     defaults = {key: value for key, value in study.defaults().items() if value in study.ranges[key]}
@@ -156,7 +158,7 @@ def ask(
             )
             for p in pending[-_MOST_EVIDENCE:]
         )
-        for point in () if start else [*queued, *[defaults] * (first == 0)]:
+        for point in () if start else [*queued, *[defaults] * (first == 0), *priors]:
             search.enqueue_trial(point)
         for _ in range(min(_ASKS_TOGETHER, count - start)):
             asked = (search.ask(space).params for _ in range(_ASKS_FOR_A_NEW_POINT))

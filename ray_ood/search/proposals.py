@@ -9,6 +9,7 @@ from ray_ood.config.settings import Range
 from ray_ood.runs.changes import Space
 from ray_ood.runs.trial_log import TrialLog
 from ray_ood.search import optuna_study
+from ray_ood.search.priors import prior_points
 from ray_ood.training.idle import idle_settings
 from ray_ood.training.study import Params, Study
 
@@ -43,6 +44,8 @@ class Proposer:
         records = self.trial_log.records
         ended = {record.number for record in records}
         probes = itertools.islice(self._probes(asked), math.ceil(count / 2))
+        # Another run's best settings say more than the priors. Trial 0 takes the defaults.
+        priors = [] if self.study.first else prior_points(self.study, self.wanted // 3)
         points = optuna_study.ask(
             self.study,
             records,
@@ -51,6 +54,7 @@ class Proposer:
             self.seed,
             pending=[params for number, params in enumerate(asked) if number not in ended],
             queued=[*self._first(asked), *probes],
+            priors=priors[max(0, len(asked) - 1) :],
             claim=self._claim,
         )
         return [point | self.space.named for point in points]

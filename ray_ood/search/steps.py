@@ -21,7 +21,7 @@ from ray_ood.runs.defaults import with_first_views
 from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.lease import Lease
 from ray_ood.runs.run import Run
-from ray_ood.search.backbones import pin_backbones
+from ray_ood.search.backbones import pin_backbones, with_precision
 from ray_ood.search.decision import check_decision, check_limit, rule_of
 from ray_ood.search.executor import Executor
 from ray_ood.search.folds import FoldData, Folds, within
@@ -106,6 +106,7 @@ def prepare(request: Request, executor: Executor) -> Prepared:
     check_decision(experiment.decision, experiment.search.select or "", dataset)
     check_limit(rule_of(experiment, dataset), dataset)
     dataset, pins = pin_backbones(experiment, dataset, run, restart)
+    experiment = with_precision(experiment, dataset, run, here=not executor.is_remote)
     check_studies(experiment, dataset)
     check_starts(experiment, run, restart)
     check_inference(experiment, dataset)

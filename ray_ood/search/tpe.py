@@ -9,7 +9,8 @@ from optuna.samplers._tpe import _truncnorm
 
 from ray_ood.io.process_state import replaced
 
-_CANDIDATES = 24
+# For each point. Optuna's default of 24 is cheaper, and 64 did better in our searches.
+_CANDIDATES, _CANDIDATES_IN_A_BATCH = 64, 24
 
 
 class BatchTPE(optuna.samplers.TPESampler):
@@ -19,9 +20,10 @@ class BatchTPE(optuna.samplers.TPESampler):
     """
 
     def __init__(self, together: int, random_trials: int, seed: int) -> None:
+        self.candidates = _CANDIDATES if together == 1 else _CANDIDATES_IN_A_BATCH
         super().__init__(
             n_startup_trials=random_trials,
-            n_ei_candidates=_CANDIDATES * together,
+            n_ei_candidates=self.candidates * together,
             multivariate=True,
             constant_liar=True,
             seed=seed,
@@ -32,7 +34,8 @@ class BatchTPE(optuna.samplers.TPESampler):
         self, samples: dict[str, np.ndarray], *densities: Any, **named: Any
     ) -> np.ndarray:
         values = super()._compute_acquisition_func(samples, *densities, **named)
-        best = values.reshape(-1, _CANDIDATES).argmax(1) + np.arange(0, len(values), _CANDIDATES)
+        firsts = np.arange(0, len(values), self.candidates)
+        best = firsts + values.reshape(len(firsts), -1).argmax(1)
         # Optuna itself takes the best of all.
         others = (place for place in best if place != values.argmax())
         self.drawn = deque({key: own[at].item() for key, own in samples.items()} for at in others)
