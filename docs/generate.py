@@ -41,7 +41,7 @@ MEANINGS = {
     "`tokens` or `crop`.",
     "embed.attention_backbone": "The model whose attention finds the foreground. If unset, "
     "`facebook/dinov2-small`.",
-    "embed.precision": "`float32`, `bfloat16` or [`int8`](backbones.md#int8). If unset or `auto`, "
+    "embed.precision": "`float32`, `bfloat16` or [`int8`](backbones.md#int8). `auto` is "
     "`bfloat16` where the hardware has it.",
     "model.name": "`linear`, `mlp`, `cnn`, [`trees`](trees.md), "
     "[your own class](extending.md#a-model), or a [backbone](backbones.md) to fine-tune under a "

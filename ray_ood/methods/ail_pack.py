@@ -72,26 +72,26 @@ class PackedAIL(AIL):
         codes = runner.map(lambda share: self._encode(share, runner.model)).to(self.warm_scores)
         self.warm_scores.copy_(self.score_rows(runner, label))
         for member, count in enumerate(self.counts.tolist()):
-            own = Clusters(len(self.task.labels.classes), count, self.config.latents).to(codes)
-            own.fit(codes[member], label, self.config.clustering, self.task.seed)
-            own.align(codes[member], label, self.warm_scores[member])
-            for name, values in own.named_buffers():
+            found = Clusters(len(self.task.labels.classes), count, self.config.latents).to(codes)
+            found.fit(codes[member], label, self.config.clustering, self.task.seed)
+            found.align(codes[member], label, self.warm_scores[member])
+            for name, values in found.named_buffers():
                 self.get_buffer(name)[member, :, :count] = values
 
     def alpha(self, step: Step) -> Tensor:
         """`Clusters.forward`, with the square multiplied out, so that it is one matrix product."""
-        codes = step.map(lambda share: self._encode(share, step.model)).mT
+        codes: Tensor = step.map(lambda share: self._encode(share, step.model)).mT
         pulls = self.precisions * self.centres
         slots = torch.arange(self.biases.shape[-1], device=codes.device)
         constant = self.biases - (pulls * self.centres).sum(-1)
         constant = constant.masked_fill(slots >= self.counts[:, None, None], -torch.inf)
         weights = torch.cat([2 * pulls, -self.precisions], -1).flatten(1, 2)
-        logits = torch.baddbmm(
+        logits: Tensor = torch.baddbmm(
             constant.flatten(1).unsqueeze(-1), weights, torch.cat([codes, codes.square()], 1)
         )
         # [members, classes, clusters, rows], of which each row takes its own class.
         label = step.label.expand(len(codes), 1, len(slots), -1)
-        return logits.unflatten(1, constant.shape[1:]).gather(1, label).squeeze(1).softmax(1).mT
+        return logits.view(*constant.shape, -1).gather(1, label).squeeze(1).softmax(1).mT
 
     def _encoder_weights(self) -> dict[str, Tensor]:
         """By their names in the VAE. The last layer lacks the rows that give the variance."""
