@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from benchmarks.harness import Bench, Result, timed
 from ray_ood.data.dataset import Dataset
 from ray_ood.io.storage import Folder
 from ray_ood.models.backbones import load_backbone
+from ray_ood.models.hardware import has_bfloat16
 
 BACKBONE, ROWS = "facebook/dinov2-small", {"train": 896, "validation": 64, "test": 64}
 
@@ -28,6 +30,7 @@ def measure(bench: Bench) -> Iterator[Result]:
     precision = Dataset.open(Folder.at(out)).manifest.embedded.precision
     detail = (
         f"{sum(ROWS.values()):,} images in {ours:.1f} s at the precision {precision}, against "
-        f"{before:.1f} s before it and {after:.1f} s after."
+        f"{before:.1f} s before it and {after:.1f} s after, on a CPU "
+        f"{'with' if has_bfloat16(torch.device('cpu')) else 'without'} bfloat16."
     )
     yield Result("embed's speed, over a DataLoader's", (before + after) / 2 / ours, detail, 1.5)

@@ -24,13 +24,8 @@ TRIALS, SEEDS = 200, 20
 
 def random_trials(study: Study, count: int, seed: int) -> list[TrialConfig]:
     generator = np.random.default_rng(seed)
-
-    def draw(span):
-        if span.kind == "loguniform":
-            return float(np.exp(generator.uniform(*np.log(span.values))))
-        return float(generator.uniform(*span.values))
-
-    return [study.trial({k: draw(span) for k, span in study.ranges.items()}) for _ in range(count)]
+    ranges = study.ranges.items()
+    return [study.trial({k: r.at(generator.random()) for k, r in ranges}) for _ in range(count)]
 
 
 def _random_search(experiment: Experiment, bench: Bench, seed: int) -> tuple[float, int]:

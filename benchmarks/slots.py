@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -32,6 +33,7 @@ SLOTS, TRIALS, REAL_SLOTS, REAL_TRIALS = 256, 10_000, 64, 640
 STRAGGLING, RAISING, LOST = 0.05, 0.01, 0.01
 # A whole trial's mean length in seconds, and whether weak trials are stopped early.
 CASES = ((600, False), (600, True), (30, True))
+_FILLING_SECONDS, _STEADY_SECONDS = 45, 15
 _EXPERIMENT = {
     "data": "digits",
     "model": {"name": "cnn", "width": 4},
@@ -46,7 +48,7 @@ class Sleeper(Method):
     PACKED = ()
 
     def stages(self):
-        sleep = lambda runner: time.sleep(10)
+        sleep = lambda runner: time.sleep(max(10, UNTIL - time.time()))
         return [Stage(lambda step: step.losses().mean(-1), {"risk": "uniform"}, begin=sleep)]
 """
 
@@ -74,6 +76,8 @@ class Simulation:
     # What multiplies the real trials' seconds, and the seconds that Tune adds for each job.
     scale: float
     overhead: float = 0.0
+    # The share of the driver's time that the running jobs' reports take.
+    load: float = 0.0
     draws: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     now: float = 0.0
     # Each job's start and end, and when the last trial of the search itself started.
@@ -94,16 +98,16 @@ class Simulation:
         return float(np.diff(np.minimum(self.spans, until)).sum()) / (self.slots * until)
 
     def _driver(self, call, *arguments):
-        began = time.process_time()
+        began = time.perf_counter()
         result = call(*arguments)
-        self.now += time.process_time() - began
+        self.now += (time.perf_counter() - began) / (1 - self.load)
         return result
 
     def run(self, scheduler: Scheduler, layout: Layout) -> None:
         ends, order = [], itertools.count()
         while not scheduler.done:
             if job := self._driver(scheduler.next_job):
-                self.now += self.overhead
+                self.now += self.overhead / (1 - self.load)
                 self._driver(scheduler.report, job, Progress(0.0))
                 seconds, ending = self._plan(job)
                 self.spans.append((self.now, self.now + seconds))
@@ -169,9 +173,15 @@ def real_trials(document: dict, out: Path, trials: int) -> tuple[list[Record], F
     return runner.trial_log.records, runner.run.winner(runner.study.name)
 
 
-def _on_ray(bench: Bench) -> tuple[float, list[Result]]:
-    """Trials that sleep for 10 seconds, so that many fit. Returns the driver's seconds for each."""
-    (code := bench.folder() / "sleeper.py").write_text(_SLEEPER)
+def _on_ray(bench: Bench) -> tuple[float, float, list[Result]]:
+    """Trials that sleep for 10 seconds, so that many fit. The first sleep until all have begun.
+
+    Returns the driver's seconds for each trial, and for each second for which a trial runs.
+    """
+    until, readings = time.time() + _FILLING_SECONDS + _STEADY_SECONDS, []
+    (code := bench.folder() / "sleeper.py").write_text(f"UNTIL = {until}{_SLEEPER}")
+    for delay in (_FILLING_SECONDS, _FILLING_SECONDS + _STEADY_SECONDS):
+        threading.Timer(delay, lambda: readings.append(time.process_time())).start()
     document = {
         "data": "digits",
         "model": {"name": "linear"},
@@ -180,27 +190,34 @@ def _on_ray(bench: Bench) -> tuple[float, list[Result]]:
         "search": {"trials": REAL_TRIALS, "seeds": 0, "stop_on_ties": False, "pack": False},
         "resources": {"cpus": int(1e4 * local_cpus() / REAL_SLOTS) / 1e4},
     }
-    began = time.process_time()
     (runner,) = searched(document, bench.folder(), RayExecutor).runners.values()
-    each, records = (time.process_time() - began) / REAL_TRIALS, runner.trial_log.records
+    steady = (readings[1] - readings[0]) / (_STEADY_SECONDS * REAL_SLOTS)
+    each = (time.process_time() - readings[1]) / (REAL_TRIALS - REAL_SLOTS)
+    records = runner.trial_log.records
     spans = np.array([(record.ended - record.seconds, record.ended) for record in records])
-    # From when every slot has had a trial, until the last one starts.
-    first, last = np.sort(spans[:, 0])[[REAL_SLOTS - 1, -1]]
+    first, last = until, spans[:, 0].max()
     busy = np.diff(spans.clip(first, last)).sum() / (REAL_SLOTS * (last - first))
-    filled = f"Filling them took {first - spans.min():.0f} s."
-    return each, [
-        Result("On Ray, the driver's milliseconds for a trial", 1000 * each, "With its start."),
-        Result(f"On Ray, the busy share of {REAL_SLOTS} slots once they are full", busy, filled),
-    ]
+    filled = f"Filling them took {np.sort(spans[:, 0])[REAL_SLOTS - 1] - spans.min():.0f} s."
+    reports = f"A running trial also costs it {1000 * steady:.2f} ms a second."
+    return (
+        each,
+        steady,
+        [
+            Result("On Ray, the driver's milliseconds for a trial", 1000 * each, reports),
+            Result(
+                f"On Ray, the busy share of {REAL_SLOTS} slots once they are full", busy, filled
+            ),
+        ],
+    )
 
 
 def measure(bench: Bench) -> Iterator[Result]:
-    overhead, results = _on_ray(bench)
+    overhead, steady, results = _on_ray(bench)
     yield from results
     real, model = real_trials(_EXPERIMENT, bench.folder(), 16)
     mean = np.mean([record.seconds for record in real])
     for seconds, prune in CASES:
-        simulation = Simulation(real, model, SLOTS, seconds / mean, overhead)
+        simulation = Simulation(real, model, SLOTS, seconds / mean, overhead, steady * SLOTS)
         settings = {"search": {"trials": TRIALS, "prune": prune, "stop_on_ties": False}}
         searched(_EXPERIMENT | settings, bench.folder(), simulation)
         what = f"{TRIALS:,} trials of {seconds} s, {'with' if prune else 'without'} early stopping"

@@ -42,6 +42,6 @@ def measure(bench: Bench) -> Iterator[Result]:
     ratio = (sum(alone) / len(alone)) / (sum(packed) / TRIALS)
     detail = (
         f"{TRIALS} in {sum(packed):.0f} s, against {len(alone)} in {sum(alone):.0f} s, on one "
-        f"thread. Their validation scores differ by at most {100 * max(gaps):.2f} points."
+        f"thread. Those trials' validation scores differ by at most {100 * max(gaps):.2f} points."
     )
     yield Result("AIL's trials an hour in packs, over one by one", ratio, detail, at_least=5)

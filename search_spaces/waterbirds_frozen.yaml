@@ -14,7 +14,7 @@ methods:
     vae_steps: 300
     adversary_steps: 150
     adversary_batch_size: 256
-    training: {steps: 600}  # Its trials do not pack, so they are kept short.
+    training: {steps: 600}  # Each trial also trains its own adversary, so they are kept short.
 optimizer:
   name: sgd
   lr: {loguniform: [3e-5, 1e-2], default: 3e-4}

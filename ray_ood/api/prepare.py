@@ -281,19 +281,16 @@ def embed(
     # These import torch, which `prepare` does without.
     from ray_ood.backend.cluster import address_to_join, is_connected
     from ray_ood.backend.executor import choose_executor
-    from ray_ood.models.default_precision import chooses_int8
+    from ray_ood.models.default_precision import takes_int8
     from ray_ood.models.embedding import Embedding
 
     asked = {"backbone": backbone, "max_tokens": max_tokens, "image_size": image_size}
     asked |= {"focus": focus, "attention_backbone": attention_backbone, "precision": precision}
     embedding = Embedding.of(Dataset.open(Folder.at(data)), EmbedSettings.parse(asked, ""))
     folder = Folder.at(out).as_private_as(data)
-    if not precision and embedding.dataset.manifest.inputs.kind != "features":
-        if folder.has(MANIFEST):
-            is_int8 = _is_int8(folder)
-        else:
-            is_int8 = not (is_connected() or address_to_join()) and chooses_int8(embedding)
-        embedding = replace(embedding, precision="int8") if is_int8 else embedding
+    is_remote = bool(is_connected() or address_to_join())
+    if not precision and takes_int8(embedding, _stored_precision(folder), is_remote):
+        embedding, asked["precision"] = replace(embedding, precision="int8"), "int8"
     dataset = embedding.write(folder, choose_executor(ResourceSettings()).embed)
     options = without_paths(asked)[0]
     keep_preparation(folder, ["embed", "PREPARED"], options, preparation(Folder.at(data)))
@@ -302,8 +299,9 @@ def embed(
     return dataset.folder.uri
 
 
-def _is_int8(features: Folder) -> bool:
+def _stored_precision(features: Folder) -> str | None:
     with contextlib.suppress(DamagedFile):
-        embedded = read_manifest(features).embedded
-        return embedded is not None and embedded.precision == "int8"
-    return False
+        if features.has(MANIFEST):
+            embedded = read_manifest(features).embedded
+            return embedded.precision if embedded else "auto"
+    return None

@@ -12,13 +12,19 @@ _MEASURED = ("facebook/dinov2-small",)
 _FEWEST_ROWS = 1000
 
 
-def chooses_int8(embedding: Embedding) -> bool:
-    """For a new embedding on this machine, whose precision was left unset."""
-    rows = sum(split.rows for split in embedding.dataset.manifest.splits.values())
-    is_measured = embedding.backbone in _MEASURED and not (embedding.focus or embedding.image_size)
-    is_faster = has_int8() and not (usable_gpus() or has_bfloat16(torch.device("cpu")))
+def takes_int8(embedding: Embedding, before: str | None, is_remote: bool) -> bool:
+    """For an embedding with no precision set. Stored work keeps the one that it had `before`."""
+    if embedding.backbone not in _MEASURED or embedding.focus or embedding.image_size:
+        return False
+    if before:
+        return before == "int8"
+    if is_remote or usable_gpus() or has_bfloat16(torch.device("cpu")) or not has_int8():
+        return False
+    manifest = embedding.dataset.manifest
+    rows = sum(split.rows for split in manifest.splits.values())
+    if manifest.inputs.kind not in ("images", "pixels") or rows < _FEWEST_ROWS:
+        return False
     # Where most rows are in the cache already, the rest are done sooner in the same way.
-    if is_measured and is_faster and rows >= _FEWEST_ROWS and 2 * embedding.rows_left() > rows:
-        note("The backbone runs in int8, which is faster on this CPU than the precision float32.")
-        return True
-    return False
+    if is_faster := 2 * embedding.rows_left() > rows:
+        note("The backbone runs in int8, which is faster on this CPU than float32.")
+    return is_faster

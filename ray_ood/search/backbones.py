@@ -11,7 +11,7 @@ from ray_ood.errors import UserError
 from ray_ood.io.events import note
 from ray_ood.models.backbones import pin_backbone
 from ray_ood.models.classifier import Pretrained, build_classifier
-from ray_ood.models.default_precision import chooses_int8
+from ray_ood.models.default_precision import takes_int8
 from ray_ood.models.embedding import Embedding
 from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.run import Run
@@ -35,7 +35,7 @@ def pin_backbones(
         made_by = {e.backbone: e.pin for e in (embedded, embedded and embedded.attending) if e}
         return dataset, RunPins(version=VERSION, backbones=made_by) if made_by else None
     stored = RunPins(version=VERSION)
-    if any(run.jobs(study).names() for study in run.studies() if study not in restart):
+    if _has_jobs(run, restart):
         stored = RunPins.read(run.folder)
     models = _fine_tuned(experiment)
     frozen = [experiment.embed.backbone, experiment.embed.attending] if experiment.embed else []
@@ -64,17 +64,22 @@ def pin_backbones(
     return dataset, RunPins(version=stored.version, backbones=backbones)
 
 
-def with_precision(experiment: Experiment, dataset: Dataset, run: Run, here: bool) -> Experiment:
+def with_precision(
+    experiment: Experiment, dataset: Dataset, run: Run, restart: Collection[str], is_remote: bool
+) -> Experiment:
     """Settle an unset `embed.precision`. A run keeps its own, whatever machine continues it."""
     if (embed := experiment.embed) is None or embed.precision:
         return experiment
-    if stored := run.stored():
-        is_int8 = stored.get("data", {}).get("precision") == "int8"
-    else:
-        is_int8 = here and chooses_int8(Embedding.of(dataset, embed))
-    if not is_int8:
+    before = None
+    if _has_jobs(run, restart):
+        before = run.stored().get("data", {}).get("precision") or "auto"
+    if not takes_int8(Embedding.of(dataset, embed), before, is_remote):
         return experiment
     return replace(experiment, embed=embed.model_copy(update={"precision": "int8"}))
+
+
+def _has_jobs(run: Run, restart: Collection[str]) -> bool:
+    return any(run.jobs(study).names() for study in run.studies() if study not in restart)
 
 
 def _with_cut_notes(dataset: Dataset, models: list[ModelSettings]) -> Dataset:

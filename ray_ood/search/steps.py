@@ -106,7 +106,7 @@ def prepare(request: Request, executor: Executor) -> Prepared:
     check_decision(experiment.decision, experiment.search.select or "", dataset)
     check_limit(rule_of(experiment, dataset), dataset)
     dataset, pins = pin_backbones(experiment, dataset, run, restart)
-    experiment = with_precision(experiment, dataset, run, here=not executor.is_remote)
+    experiment = with_precision(experiment, dataset, run, restart, executor.is_remote)
     check_studies(experiment, dataset)
     check_starts(experiment, run, restart)
     check_inference(experiment, dataset)

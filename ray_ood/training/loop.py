@@ -186,6 +186,8 @@ class Loop:
             self._pause(index, 0, torch.zeros(len(self.learner.trials)), is_rung=False)
             return
         shared = self._shared(index)
+        if self.left_off:
+            return
         if shared and shared.restore():
             self.loss_sum = self.loss_sum.new_zeros(())  # A checkpoint may have left one.
             return
@@ -221,9 +223,11 @@ class Loop:
             return None
         shared = SharedClassifier(*parts)
         if 0 < len(missing := shared.missing()) < len(self.learner.trials):
-            own = JobContext(self.distributed, self.context.read, shared_stages=folder)
-            own = replace(own, shares_classifier=True)
-            Loop(missing, self.dataset, self.board.rule, None, own, packed=True).run(index + 1)
+            own = replace(self.context, checkpoints=shared.checkpoints(missing))
+            trials, rule = list(missing.values()), self.board.rule
+            smaller = Loop(trials, self.dataset, rule, context=own, packed=True)
+            smaller.run(index + 1)
+            self.left_off, self.rows = smaller.left_off, self.rows + smaller.rows
         return shared
 
     def batches(self, index: int, steps: range) -> Iterator[tuple[Step, BatchForward]]:

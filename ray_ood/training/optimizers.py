@@ -80,7 +80,8 @@ class PackOptimizer:
         is_large = sum(parameter[0].numel() for parameter in parameters) >= _FEWEST_FUSED
         is_dense = all(parameter.is_cpu and parameter.is_contiguous() for parameter in parameters)
         self.fuses = bool(self.second) and is_large and is_dense
-        self.slices = list(map(_by_member, (parameters, self.first, self.second) * self.fuses))
+        kept = (parameters, self.first, self.second)
+        self.slices = [_by_member(tensors) for tensors in kept] if self.fuses else []
 
     @torch.no_grad()
     def step(self, step: int, steps: int) -> None:

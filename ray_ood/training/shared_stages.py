@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,11 +72,15 @@ class SharedClassifier:
             for t in self.learner.trials
         ]
 
-    def missing(self) -> list[TrialConfig]:
-        """One trial for each result that is not stored yet."""
+    def missing(self) -> dict[str, TrialConfig]:
+        """One trial for each file that is not stored yet."""
         trials = dict(zip(self._files(), self.learner.trials, strict=True))
         agree = self.distributed.agree
-        return [trial for file, trial in trials.items() if not agree(self.folder.has(file))]
+        return {file: trial for file, trial in trials.items() if not agree(self.folder.has(file))}
+
+    def checkpoints(self, files: Iterable[str]) -> Folder:
+        """Where a pack that trains just these results keeps its checkpoint."""
+        return self.folder / hashlib.sha256(" ".join(files).encode()).hexdigest()[:16]
 
     def restore(self) -> bool:
         if self.missing():

@@ -40,6 +40,23 @@ def test_trials_that_agree_on_a_first_stage_train_it_once(
         assert stage in stages_run(trace(loop([0.2, 0.1], context, **changed)))
 
 
+def test_a_shared_stage_reports_leaves_off_and_resumes_like_any_other(features, tmp_path):
+    trials = [make_trial("jtt", weight=weight, first=1.0) for weight in (2.0, 3.0)]
+    rule, reports, steps = make_loop(trials[0], features).board.rule, [], []
+    context = JobContext(
+        report=reports.append,
+        report_seconds=0,
+        checkpoints=Folder.at(tmp_path / "job"),
+        stop_at=0,
+        shared_stages=Folder.at(tmp_path / "stages"),
+        shares_classifier=True,
+    )
+    while (board := Loop(trials, features, rule, context=context).run()).running:
+        steps.append(reports[-1].done)
+    assert 0 < steps[0] < 0.5 and steps == sorted(set(steps))
+    assert_same(board.best_weights, Loop(trials, features, rule).run().best_weights, 1e-12)
+
+
 @pytest.mark.parametrize(("rate", "stored"), [(0.01, 1), ({"loguniform": [1e-3, 1e-1]}, 0)])
 def test_a_search_stores_a_classifier_only_where_trials_can_agree(
     rate, stored, features, tmp_path, monkeypatch
