@@ -102,7 +102,11 @@ class Bench:
 
     @cached_property
     def features(self) -> Dataset:
-        return Embedding(self.images, "facebook/dinov2-small").write()
+        return self.embedded(Embedding(self.images, "facebook/dinov2-small"))
+
+    def embedded(self, embedding: Embedding) -> Dataset:
+        """In a folder of its own, since the cache's has no names and cannot be tuned on."""
+        return embedding.write(Folder.at(self.folder()))
 
     @cached_property
     def sample(self) -> Dataset:

@@ -14,7 +14,7 @@ from ray_ood.models.embedding import Embedding
 from ray_ood.models.hardware import has_bfloat16
 from ray_ood.runs.experiment import Experiment
 
-SEEDS = 10
+BACKBONE, SEEDS = "facebook/dinov2-small", 10
 
 
 def _worst_group(bench: Bench, features: Dataset) -> float:
@@ -29,7 +29,7 @@ def _worst_group(bench: Bench, features: Dataset) -> float:
 
 def measure(bench: Bench) -> Iterator[Result]:
     if has_bfloat16(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
-        exact = Embedding(bench.images, "facebook/dinov2-small", precision="float32").write()
+        exact = bench.embedded(Embedding(bench.images, BACKBONE, precision="float32"))
         rough, how = bench.features, "The backbone ran in bfloat16"
     else:
         exact = bench.features
@@ -43,7 +43,7 @@ def measure(bench: Bench) -> Iterator[Result]:
     scores = [_worst_group(bench, features) for features in (exact, rough)]
     detail = f"{how}: {scores[1]:.2f} against {scores[0]:.2f}, over {SEEDS} seeds."
     yield Result("Points lost to bfloat16 features", scores[0] - scores[1], detail, at_most=0.5)
-    coded = Embedding(bench.images, "facebook/dinov2-small", precision="int8").write()
+    coded = bench.embedded(Embedding(bench.images, BACKBONE, precision="int8"))
     score = _worst_group(bench, coded)
     detail = f"{score:.2f} against {scores[0]:.2f}, over {SEEDS} seeds."
     yield Result("Points lost to int8 features", scores[0] - score, detail, at_most=0.5)

@@ -86,7 +86,7 @@ def birds(bench: Bench) -> Iterator[Result]:
 
 def unopposed(bench: Bench) -> Iterator[Result]:
     """720 Waterbirds that all stand on their usual background, and unbiased test rows."""
-    data, leads = Embedding(bench.sample, RESNET_50).write(), []
+    data, leads = bench.embedded(Embedding(bench.sample, RESNET_50)), []
     train, test = data.labels("train"), data.labels("test")
     description = Description.model_validate(dict(data.manifest))
 

@@ -72,7 +72,8 @@ class PackedAIL(AIL):
         codes = runner.map(lambda share: self._encode(share, runner.model)).to(self.warm_scores)
         self.warm_scores.copy_(self.score_rows(runner, label))
         for member, count in enumerate(self.counts.tolist()):
-            found = Clusters(len(self.task.labels.classes), count, self.config.latents).to(codes)
+            found = Clusters(len(self.task.labels.classes), count, self.config.latents)
+            found.to(codes.device, codes.dtype)
             found.fit(codes[member], label, self.config.clustering, self.task.seed)
             found.align(codes[member], label, self.warm_scores[member])
             for name, values in found.named_buffers():

@@ -105,7 +105,8 @@ class StudyRunner:
     def wave(self) -> int:
         """The trials to ask for at a time."""
         if self.rolling:
-            return rolling_ask(self._rolling_pack, self.slots, self.trial_log.statuses.total())
+            slots = min(self.slots, most_at_once(self.budget))
+            return rolling_ask(self._rolling_pack, slots, self.trial_log.statuses.total())
         return wave_size(self.budget, self.pack_size, self.slots)
 
     @property

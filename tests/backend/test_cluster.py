@@ -95,7 +95,13 @@ def test_a_two_worker_run_listens_on_loopback_and_calls_nobody(features, tmp_pat
     line += [sys.executable, "-c", TRAIN_FROM_PYTHON]
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "GLOO_"))}
     environment |= {"HOME": str(home), "RAY_TMPDIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
-    done = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, timeout=600)
+    # Now and then strace hangs, when a process is killed as it stops. It then gets a second try.
+    for _ in range(2):
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+        limited = ["timeout", "--signal=KILL", "200", *line]
+        done = subprocess.run(limited, cwd=tmp_path, env=environment, capture_output=True)
+        if done.returncode != -signal.SIGKILL:
+            break
     assert done.returncode == 0, done.stderr
 
     sockets = {row.split()[4] for row in (tmp_path / "listeners").read_text().splitlines()}

@@ -25,7 +25,7 @@ def home(tmp_path_factory):
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_keeps_the_contract(method, check, home):
-    applies = check != "packs without change" or METHODS[method].PACKED is not None
+    applies = check != "packs without change" or METHODS[method].for_packs().PACKED is not None
     assert CHECKS[check](Subject.of(method, {}, home)) == applies
 
 

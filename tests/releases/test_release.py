@@ -193,7 +193,8 @@ def test_trials_are_added_to_those_that_a_run_has(name, recorded, copy):
         now = results["methods"][study]
         assert (now["trials"], now["failed"]) == (trials + 1, [])
         if now["trial"] != trials:
-            assert_holds(now, was | {"trials": trials + 1})
+            assert now["pruned"] - was["pruned"] in (0, 1)  # The new trial may be stopped early.
+            assert_holds(now, was | {"trials": trials + 1, "pruned": now["pruned"]})
 
 
 def test_a_range_is_widened_and_a_setting_is_freed(recorded, copy):
