@@ -1,10 +1,12 @@
 """The same trial under stock Tune, on a new one-worker TorchTrainer each, two at a time."""
 
+import contextlib
 import time
 import uuid
 from pathlib import Path
 
 from ray_ood.backend import cluster
+from ray_ood.io.process_state import replaced
 
 
 def _on_worker(config: dict) -> None:
@@ -34,7 +36,8 @@ def _trial(config: dict) -> None:
 
 def seconds(features: Path, trials: int, storage: Path) -> float:
     """The time of the search alone, without starting Ray."""
-    with cluster.connect():
+    # Stock Ray has no fork server.
+    with replaced(cluster, "warming_up", contextlib.nullcontext), cluster.connect():
         from ray import tune
 
         tuner = tune.Tuner(
