@@ -1,6 +1,6 @@
 """A Ray Train `TorchTrainer` whose data-parallel workers stay warm from one trial to the next.
 
-Starting one costs half a minute of imports. So its workers take trials from a mailbox, keeping
+Starting one can cost half a minute. So its workers take trials from a mailbox, keeping
 their imports, shards and backbone, until it is closed or has been idle for a while.
 """
 
