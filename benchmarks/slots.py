@@ -214,7 +214,8 @@ def _on_ray(bench: Bench) -> tuple[float, float, list[Result]]:
 def measure(bench: Bench) -> Iterator[Result]:
     overhead, steady, results = _on_ray(bench)
     yield from results
-    real, model = real_trials(_EXPERIMENT, bench.folder(), 16)
+    real, model = real_trials(_EXPERIMENT, bench.folder(), 17)
+    real = real[1:]  # The first trial's time is mostly imports, which are no share of a long trial.
     mean = np.mean([record.seconds for record in real])
     for seconds, prune in CASES:
         simulation = Simulation(real, model, SLOTS, seconds / mean, overhead, steady * SLOTS)
