@@ -215,7 +215,7 @@ def measure(bench: Bench) -> Iterator[Result]:
     overhead, steady, results = _on_ray(bench)
     yield from results
     real, model = real_trials(_EXPERIMENT, bench.folder(), 17)
-    real = real[1:]  # The first trial's time is mostly imports, which are no share of a long trial.
+    real = real[1:]  # The first trial may pay for imports.
     mean = np.mean([record.seconds for record in real])
     for seconds, prune in CASES:
         simulation = Simulation(real, model, SLOTS, seconds / mean, overhead, steady * SLOTS)
