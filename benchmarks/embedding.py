@@ -28,9 +28,11 @@ def measure(bench: Bench) -> Iterator[Result]:
     ours = timed(*line, environment={"RAY_OOD_CACHE": str(bench.folder())}).seconds
     after = timed(*loop).seconds
     precision = Dataset.open(Folder.at(out)).manifest.embedded.precision
+    fast = has_bfloat16(torch.device("cpu"))
     detail = (
         f"{sum(ROWS.values()):,} images in {ours:.1f} s at the precision {precision}, against "
         f"{before:.1f} s before it and {after:.1f} s after, on a CPU "
-        f"{'with' if has_bfloat16(torch.device('cpu')) else 'without'} bfloat16."
+        f"{'with' if fast else 'without'} bfloat16."
     )
-    yield Result("embed's speed, over a DataLoader's", (before + after) / 2 / ours, detail, 1.5)
+    ratio = (before + after) / 2 / ours
+    yield Result("embed's speed, over a DataLoader's", ratio, detail, 1.7 if fast else 1.5)
