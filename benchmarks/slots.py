@@ -12,7 +12,6 @@ import numpy as np
 
 from benchmarks.harness import Bench, Result
 from ray_ood.backend.executor import RayExecutor
-from ray_ood.io.events import listening
 from ray_ood.io.storage import Folder
 from ray_ood.models.description import DESCRIPTION, WEIGHTS
 from ray_ood.models.hardware import local_cpus
@@ -57,10 +56,9 @@ def searched(document: dict, out: Path, executor: type[Executor] | Executor) -> 
     request = Request(Experiment.load(document), Folder.at(out))
     if isinstance(executor, type):
         executor = executor(request.experiment.resources)
-    with listening(lambda event: None):
-        prepared = prepare(request, executor)
-        with Lease(prepared.run.folder) as lease:
-            return search(prepared, executor, lease)
+    prepared = prepare(request, executor)
+    with Lease(prepared.run.folder) as lease:
+        return search(prepared, executor, lease)
 
 
 @dataclass

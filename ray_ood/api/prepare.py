@@ -279,7 +279,7 @@ def embed(
     '...features'
     """
     # These import torch, which `prepare` does without.
-    from ray_ood.backend.cluster import address_to_join, is_connected
+    from ray_ood.backend.cluster import has_cluster
     from ray_ood.backend.executor import choose_executor
     from ray_ood.models.default_precision import takes_int8
     from ray_ood.models.embedding import Embedding
@@ -288,8 +288,7 @@ def embed(
     asked |= {"focus": focus, "attention_backbone": attention_backbone, "precision": precision}
     embedding = Embedding.of(Dataset.open(Folder.at(data)), EmbedSettings.parse(asked, ""))
     folder = Folder.at(out).as_private_as(data)
-    is_remote = bool(is_connected() or address_to_join())
-    if not precision and takes_int8(embedding, _stored_precision(folder), is_remote):
+    if not precision and takes_int8(embedding, _stored_precision(folder), has_cluster()):
         embedding, asked["precision"] = replace(embedding, precision="int8"), "int8"
     dataset = embedding.write(folder, choose_executor(ResourceSettings()).embed)
     options = without_paths(asked)[0]

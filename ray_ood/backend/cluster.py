@@ -107,6 +107,11 @@ def address_to_join() -> str | None:
     return recorded if _answers(recorded) else address
 
 
+def has_cluster() -> bool:
+    """Whether `connect` would use a Ray that is there already, and start no private one."""
+    return is_connected() or bool(address_to_join())
+
+
 def _answers(address: str) -> bool:
     host, _, port = address.rpartition(":")
     try:
@@ -122,7 +127,7 @@ def warming_up(modules: Sequence[str] = FOR_TRIALS) -> Iterator[None]:
 
     Only on Linux is it safe to fork a process that has imported torch.
     """
-    if sys.platform != "linux" or _waiting or is_connected() or address_to_join():
+    if sys.platform != "linux" or _waiting or has_cluster():
         yield
         return
     with contextlib.closing(server := ForkServer(_CLOSED | _FOR_WORKERS, modules)):

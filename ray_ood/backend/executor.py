@@ -67,7 +67,5 @@ def _tuner() -> ModuleType:
 
 def choose_executor(resources: ResourceSettings, one_job: bool = False) -> Executor:
     """Ray, unless `resources` say otherwise. It is not started for `one_job` with no workers."""
-    is_needed = (
-        not one_job or resources.workers or cluster.is_connected() or cluster.address_to_join()
-    )
+    is_needed = not one_job or resources.workers or cluster.has_cluster()
     return RayExecutor(resources) if resources.ray and is_needed else LocalExecutor(resources)

@@ -98,15 +98,12 @@ class StudyRunner:
         return self.is_heavy or is_large(self.budget, self.slots)
 
     @property
-    def _rolling_pack(self) -> int:
-        return rolling_pack(self.budget, self.pack_size, self.slots)
-
-    @property
     def wave(self) -> int:
         """The trials to ask for at a time."""
         if self.rolling:
             slots = min(self.slots, most_at_once(self.budget))
-            return rolling_ask(self._rolling_pack, slots, self.trial_log.statuses.total())
+            pack = rolling_pack(self.budget, self.pack_size, self.slots)
+            return rolling_ask(pack, slots, self.trial_log.statuses.total())
         return wave_size(self.budget, self.pack_size, self.slots)
 
     @property

@@ -25,14 +25,16 @@ def _file(data: str, trial: TrialConfig, stage: Stage, *more: Any) -> str:
 
 
 @dataclass(frozen=True)
-class SharedModules:
-    """Of a stage that trains only the method's own modules."""
-
+class _Shared:
     folder: Folder
     data: str
     learner: Learner
     stage: Stage
     distributed: DistContext
+
+
+class SharedModules(_Shared):
+    """Of a stage that trains only the method's own modules."""
 
     @property
     def file(self) -> str:
@@ -54,15 +56,8 @@ class SharedModules:
             self.folder.write(self.file, pack_tensors(self.modules.state_dict()))
 
 
-@dataclass(frozen=True)
-class SharedClassifier:
+class SharedClassifier(_Shared):
     """Of a stage that trains the classifier. Its optimiser and all of `training` must agree too."""
-
-    folder: Folder
-    data: str
-    learner: Learner
-    stage: Stage
-    distributed: DistContext
 
     def _files(self) -> list[str]:
         """One for each member. A pack and a single trial may round differently."""
