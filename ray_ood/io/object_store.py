@@ -4,13 +4,14 @@ Every failure of the store is raised as a `StorageError`, and a missing object a
 `FileNotFoundError`. Any other error is about the object's content.
 """
 
+import _thread
 import contextlib
+import queue
 import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 import pyarrow as pa
@@ -171,20 +172,46 @@ def opened(uri: str) -> Iterator[pa.NativeFile]:
             raise
 
 
+def _uninterrupted(work: Callable[[], None]) -> None:
+    """Do all of `work` or none of it, and return or raise only once that is settled.
+
+    Python raises a signal's exception in the main thread only, so the work gets a thread of its
+    own. `Thread.start` and `Future.result` wait in Python code, which such an exception leaves
+    with a lock in the wrong state. The primitives here are written in C.
+    """
+    working, wanted = threading.Lock(), True
+    errors: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+
+    def run() -> None:
+        with working:
+            try:
+                if wanted:
+                    work()
+                errors.put(None)
+            except BaseException as error:
+                errors.put(error)
+
+    try:
+        _thread.start_new_thread(run, ())
+        if (error := errors.get()) is not None:
+            raise error
+    finally:
+        with working:
+            wanted = False
+
+
 def write(uri: str, content: bytes | pa.Buffer) -> None:
     """Write all of `content` or nothing, whenever a signal comes.
 
-    Arrow cannot abort an upload, and commits whatever an abandoned stream holds. Python raises a
-    signal's exception in the main thread only, so the upload gets a thread of its own, and an
-    interrupted caller waits for it. A process that is killed outright commits nothing.
+    Arrow cannot abort an upload, and commits whatever an abandoned stream holds. So an
+    interrupted caller waits for the upload. A process that is killed outright commits nothing.
     """
 
     def send(system: fs.FileSystem, path: str) -> None:
         with system.open_output_stream(path, compression=None) as stream:
             stream.write(content)
 
-    with ThreadPoolExecutor(1) as thread:
-        call("write", uri, lambda system, path: thread.submit(send, system, path).result())
+    call("write", uri, lambda system, path: _uninterrupted(partial(send, system, path)))
 
 
 def upload(file: str, uri: str) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import http.server
+import itertools
 import json
 import os
 import random
@@ -52,6 +53,30 @@ def interrupted_writes_are_whole(bucket):
             assert object_store.read(uri) in (b"old", b"new", large)
         object_store.upload(file.name, uri)
     assert interrupted and object_store.read(uri) == large
+
+
+def a_write_may_be_interrupted_anywhere(bucket):
+    """Python runs a signal's handler as a function begins or a call returns. Each is tried."""
+    uri = f"{bucket}/anywhere"
+    for moment in itertools.count():
+        object_store.write(uri, b"old")
+        passed = itertools.count()
+
+        def interrupt(frame, event, _, moment=moment, passed=passed):
+            if event in ("call", "c_return") and next(passed) == moment:
+                raise SystemExit
+
+        try:
+            sys.setprofile(interrupt)
+            object_store.write(uri, b"new")
+            sys.setprofile(None)
+        except SystemExit:
+            at_once = object_store.read(uri)
+            time.sleep(0.02)
+            assert at_once in (b"old", b"new") and object_store.read(uri) == at_once
+        else:
+            break
+    assert moment > 10 and object_store.read(uri) == b"new"
 
 
 def replaced_objects_are_read_again(bucket):

@@ -31,6 +31,7 @@ def client(s3_lab):
     "check",
     [
         "interrupted_writes_are_whole",
+        "a_write_may_be_interrupted_anywhere",
         "replaced_objects_are_read_again",
         "an_expired_token_is_refused_at_once",
     ],
