@@ -49,8 +49,9 @@ class Planted(RCSV):
 
     PACKED = (*RCSV.PACKED, "idle", "planted")
 
-    def penalty(self, losses, step):
-        return super().penalty(losses, step) * (1 + 0.01 * (self.idle + self.planted))
+    def penalty_weights(self, losses, step):
+        scale = 1 + 0.01 * (self.idle + self.planted)
+        return super().penalty_weights(losses, step) * scale.unsqueeze(-1)
 
 
 @contextlib.contextmanager

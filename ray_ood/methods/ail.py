@@ -16,7 +16,7 @@ from ray_ood.methods.invariance import (
     squared_gradient,
     weighted_sums,
 )
-from ray_ood.methods.step import Step, cross_entropy
+from ray_ood.methods.step import Step, cross_entropy, mean_loss
 
 
 def disagreement(scores: Tensor, alpha: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class AIL(FindsEnvironments):
         return [
             self.vae_stage(),
             Stage(
-                lambda step: step.losses().mean(-1),
+                mean_loss,
                 sample,
                 name="warmup",
                 steps=round(config.warmup * self.task.steps),

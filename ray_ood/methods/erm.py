@@ -1,11 +1,9 @@
 """Empirical risk minimisation, on uniform, class-balanced or group-balanced batches."""
 
-from torch import Tensor
-
 from ray_ood.config.settings import Settings
 from ray_ood.data.labels import SamplerName
 from ray_ood.methods.base import Method, Stage
-from ray_ood.methods.step import Step
+from ray_ood.methods.step import mean_loss
 
 
 class ERM(Method):
@@ -16,11 +14,10 @@ class ERM(Method):
 
     PACKED = ()
 
+    loss = mean_loss
+
     def stages(self) -> list[Stage]:
         return [Stage(self.loss, {"risk": self.config.sampler})]
-
-    def loss(self, step: Step) -> Tensor:
-        return step.losses().mean(-1)
 
 
 class ClassBalancedERM(ERM):

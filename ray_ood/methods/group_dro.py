@@ -9,7 +9,7 @@ from torch import Tensor
 from ray_ood.config.settings import Settings, setting
 from ray_ood.data.labels import SamplerName
 from ray_ood.methods.base import Method, Stage, Task
-from ray_ood.methods.step import Step
+from ray_ood.methods.step import Step, WeightedLoss
 
 
 class GroupDRO(Method):
@@ -41,11 +41,16 @@ class GroupDRO(Method):
     def stages(self) -> list[Stage]:
         return [Stage(self.loss, {"risk": self.config.sampler})]
 
-    def loss(self, step: Step) -> Tensor:
+    @property
+    def loss(self) -> WeightedLoss:
+        return WeightedLoss(self.row_weights)
+
+    def row_weights(self, losses: Tensor, step: Step) -> Tensor:
         """Algorithm 1: q <- q exp(eta (L + C / sqrt(n))), normalised; then sum_g q_g L_g."""
-        means, present = step.group_means(step.losses(), "risk")
-        adjusted = means.detach() + self.adjustment.unsqueeze(-1) / self.counts.clamp_min(1).sqrt()
+        groups = step.groups("risk")
+        means, present = groups.means(losses), groups.present
+        adjusted = means + self.adjustment.unsqueeze(-1) / self.counts.clamp_min(1).sqrt()
         self.log_q += self.eta.unsqueeze(-1) * (adjusted if present is None else adjusted * present)
         self.log_q -= self.log_q.amax(-1, keepdim=True)
         q = self.log_q.masked_fill(self.counts == 0, -torch.inf).softmax(-1)
-        return (q * means).sum(-1)
+        return groups.row_weights(q)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ray_ood.config.settings import Settings, setting
 from ray_ood.data.labels import SamplerName
 from ray_ood.methods.base import Method, SplitRunner, Stage, Task
-from ray_ood.methods.step import Step
+from ray_ood.methods.step import Step, WeightedLoss, mean_loss
 
 
 class JTT(Method):
@@ -35,14 +35,14 @@ class JTT(Method):
         sample, steps = {"risk": self.config.sampler}, round(self.config.first * self.task.steps)
         return [
             Stage(
-                lambda step: step.losses().mean(-1),
+                mean_loss,
                 sample,
                 name="identify",
                 steps=max(1, steps),
                 selects=False,
                 shared_by=self.config.model_dump(include={"first", "sampler"}),
             ),
-            Stage(self.loss, sample, begin=self.find_errors, anew=True),
+            Stage(WeightedLoss(self.row_weights), sample, begin=self.find_errors, anew=True),
         ]
 
     def find_errors(self, runner: SplitRunner) -> None:
@@ -51,11 +51,11 @@ class JTT(Method):
         rate = self.wrong.sum(-1).cpu().double() / self.wrong.shape[-1]
         self.error_rate.copy_(rate.to(self.error_rate.dtype))
 
-    def loss(self, step: Step) -> Tensor:
-        """The weighted mean loss: on average, that of the paper's upsampled training set."""
+    def row_weights(self, losses: Tensor, step: Step) -> Tensor:
+        """On average, the loss is then that of the paper's upsampled training set."""
         extra = self.weight - 1
         weights = 1 + extra.unsqueeze(-1) * self.wrong[..., step.rows]
-        return (weights * step.losses()).mean(-1) / (1 + extra * self.error_rate)
+        return weights / (losses.shape[-1] * (1 + extra * self.error_rate)).unsqueeze(-1)
 
     def remark(self, member: int) -> str | None:
         if self.error_rate.flatten()[member] > 0:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ray_ood.config.settings import Settings, setting
 from ray_ood.data.labels import SamplerName
 from ray_ood.methods.base import Method, Stage, Task
-from ray_ood.methods.step import Step, cell_means
+from ray_ood.methods.step import Step, WeightedLoss, cell_sizes, equal_weights
 
 
 def spread_weights(average: Tensor, present: Tensor | None, rho: Tensor) -> Tensor:
@@ -60,39 +60,52 @@ class SpuriousVariation(Method):
         samples = {"risk": self.config.risk_sampler, "penalty": self.config.sampler}
         return [Stage(self.loss, samples)]
 
-    def loss(self, step: Step) -> Tensor:
-        """Algorithm 2, line 13, with the current batch weighted in full."""
-        risk, penalty = step.losses().chunk(2, -1)
-        if self.config.class_weights == "uniform":
-            means, sizes = cell_means(risk, step.label[step.parts["risk"]], len(self.class_shares))
-            risk = means.sum(-1, keepdim=True) / (sizes > 0).sum()
-        return risk.mean(-1) + self.lambda_ * self.penalty(penalty, step)
+    @property
+    def loss(self) -> WeightedLoss:
+        return WeightedLoss(self.row_weights)
 
-    def penalty(self, losses: Tensor, step: Step) -> Tensor:
+    def row_weights(self, losses: Tensor, step: Step) -> Tensor:
+        """Algorithm 2, line 13, with the current batch weighted in full."""
+        sampled = losses[..., step.parts["penalty"]]
+        penalty = self.lambda_.unsqueeze(-1) * self.penalty_weights(sampled, step)
+        if self.config.class_weights == "uniform":
+            label = step.label[step.parts["risk"]]
+            sizes = cell_sizes(label, len(self.class_shares)).to(losses.dtype)
+            risk = (sizes[label] * (sizes > 0).sum()).reciprocal()
+        else:
+            risk = equal_weights(sampled, step)
+        return torch.cat([risk.expand_as(penalty), penalty], -1)
+
+    def penalty_weights(self, losses: Tensor, step: Step) -> Tensor:
+        """The penalty is the sum of these rows' losses, with the weights that this returns."""
         raise NotImplementedError
 
-    def group_penalty(self, losses: Tensor, step: Step) -> Tensor:
-        """The sum over k and z of p_k w[k,z] L[k,z]. An absent group sits out, or has L = 0."""
-        shape = (len(self.class_shares), len(self.seen) // len(self.class_shares))
-        means, present = step.group_means(losses, "penalty")
-        counted = None if self.config.absent_groups == "zero" else present
-        self.track(means, counted)
+    def weights_by_group(self, losses: Tensor, step: Step) -> Tensor:
+        """For the sum over k and z of p_k w[k,z] L[k,z]. An absent group sits out, or has L = 0."""
+        groups, shape = step.groups("penalty"), (len(self.class_shares), -1)
+        counted = None if self.config.absent_groups == "zero" else groups.present
+        self.track(groups.means(losses), counted)
         weights = spread_weights(
             self.average.view(*self.rho.shape, *shape),
             None if counted is None else counted.view(shape),
-            self.rho.view(*self.rho.shape, 1, 1),
+            self.rho[..., None, None],
         )
-        return (means * (weights * self.class_shares.unsqueeze(-1)).flatten(-2)).sum(-1)
+        return groups.row_weights((weights * self.class_shares.unsqueeze(-1)).flatten(-2))
 
     def track(self, losses: Tensor, visited: Tensor | None = None) -> None:
         """Line 10 for the entries that were `visited`, or else for all of them."""
-        after = self.averaged(self.average, losses, self.seen)
-        self.average.copy_(after if visited is None else torch.where(visited, after, self.average))
-        self.seen.logical_or_(torch.ones_like(self.seen) if visited is None else visited)
+        average, seen = self.average, self.seen
+        after = self.averaged(average, losses, seen)
+        if visited is None:
+            average.copy_(after)
+            seen.fill_(True)
+        else:
+            torch.where(visited, after, average, out=average)
+            seen.logical_or_(visited)
 
     def averaged(self, before: Tensor, losses: Tensor, seen: Tensor) -> Tensor:
         """Line 10: A <- (1 - gamma) A + gamma L. A first visit sets A."""
-        return before.lerp(losses.detach(), torch.where(seen, self.gamma.unsqueeze(-1), 1.0))
+        return before.lerp(losses, torch.where(seen, self.gamma.unsqueeze(-1), 1.0))
 
 
 class RCSV(SpuriousVariation):
@@ -105,5 +118,5 @@ class RCSV(SpuriousVariation):
     def needs(cls, config: Any) -> set[str]:
         return {"attribute"} | super().needs(config)
 
-    def penalty(self, losses: Tensor, step: Step) -> Tensor:
-        return self.group_penalty(losses, step)
+    def penalty_weights(self, losses: Tensor, step: Step) -> Tensor:
+        return self.weights_by_group(losses, step)

@@ -99,27 +99,27 @@ class RCSVU(SpuriousVariation):
     def with_tails(self, labels: Labels) -> Labels:
         return replace(labels, attribute=self.in_tail.long().cpu().numpy(), attributes=_SIDES)
 
-    def penalty(self, losses: Tensor, step: Step) -> Tensor:
-        """The sum over classes k and their rows i in the batch of p_k w[k,i] l_i."""
+    def penalty_weights(self, losses: Tensor, step: Step) -> Tensor:
+        """For the sum over classes k and their rows i in the batch of p_k w[k,i] l_i."""
         if self.fixes_tails:
-            return self.group_penalty(losses, step)
+            return self.weights_by_group(losses, step)
         label = step.label[step.parts["penalty"]]
         if self.config.absent_groups == "zero":
             # Lines 5 to 10 read literally: every training row takes part, with 0 if it is absent.
             rows, classes = step.rows[step.parts["penalty"]], self.get_buffer("label")
-            means, _ = cell_means(losses, rows, len(classes))
+            means, sizes = cell_means(losses, rows, len(classes))
             self.track(means)
-            return (means * self.row_weights(self.average, classes)).sum(-1)
+            return self.entry_weights(self.average, classes)[..., rows] / sizes[rows]
         # A row drawn twice is one entry of the paper's vector, and is averaged in once.
         distinct, copies = step.distinct_rows("penalty")
-        means, _ = cell_means(losses, copies, len(distinct))
+        means, sizes = cell_means(losses, copies, len(distinct))
         average = self.averaged(self.average[..., distinct], means, self.seen[distinct])
         self.average[..., distinct] = average
         self.seen.index_fill_(0, distinct, True)
         classes = torch.empty_like(distinct).scatter_(0, copies, label)
-        return (means * self.row_weights(average, classes)).sum(-1)
+        return (self.entry_weights(average, classes) / sizes)[..., copies]
 
-    def row_weights(self, average: Tensor, label: Tensor) -> Tensor:
+    def entry_weights(self, average: Tensor, label: Tensor) -> Tensor:
         """p_k w[k,i] for rows of these moving averages and classes."""
         classes = torch.arange(len(self.class_shares), device=label.device).unsqueeze(-1)
         average, present = average.unsqueeze(-2), label == classes

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ray_ood.config.settings import Settings
 from ray_ood.data.labels import SamplerName
 from ray_ood.methods.base import Method, SplitRunner, Stage, Task
-from ray_ood.methods.step import Share
+from ray_ood.methods.step import Share, mean_loss
 from ray_ood.models.classifier import Classifier
 
 # Image files are pooled to this many pixels a side.
@@ -92,7 +92,7 @@ class Refitting(Method):
     def first_stage(self, rows: np.ndarray | None = None, needed: bool = True) -> Stage:
         """`rows` may depend on the setting `share`, and on no other."""
         return Stage(
-            lambda step: step.losses().mean(-1),
+            mean_loss,
             {"risk": self.config.sampler},
             name="erm",
             steps=None if needed and not self.config.start else 0,

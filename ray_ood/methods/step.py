@@ -28,6 +28,31 @@ RowFunction = Callable[[Share], Tensor]
 
 
 @dataclass(frozen=True)
+class Groups:
+    """The groups of some rows. Rows without an attribute take one more place, after the groups."""
+
+    count: int
+    place: Tensor
+    # The rows in each place, or 1 if it has none.
+    sizes: Tensor
+    # Which groups have rows, or None if all do.
+    present: Tensor | None
+
+    def means(self, values: Tensor) -> Tensor:
+        """The mean of [..., rows] in each group, and 0 in one that has no rows."""
+        sums = values.new_zeros(*values.shape[:-1], len(self.sizes))
+        sums.scatter_add_(-1, self.place.expand_as(values), values)
+        sums /= self.sizes
+        return sums if sums.shape[-1] == self.count else sums[..., : self.count]
+
+    def row_weights(self, weights: Tensor) -> Tensor:
+        """The rows' weights in a sum of the `means` with these weights [..., groups]."""
+        if len(self.sizes) > self.count:
+            weights = nn.functional.pad(weights, (0, 1))
+        return (weights / self.sizes).gather(-1, self.place.expand(*weights.shape[:-1], -1))
+
+
+@dataclass(frozen=True)
 class Step:
     """One training step, which the loop passes to a stage's loss.
 
@@ -58,8 +83,8 @@ class Step:
         time, so its output for one row must not depend on another.
     distinct_rows
         Return the distinct ids in one of the `parts`, and each row's place among them.
-    group_means
-        Return the mean of some values in each group, for the rows of one of the `parts`.
+    groups
+        Return the groups of the rows in one of the `parts`.
     noise
         Return standard normal draws for each row, which are the same on resuming.
 
@@ -116,22 +141,13 @@ class Step:
         distinct, places = np.unique(self._rows[self.parts[part]], return_inverse=True)
         return self._tensor(distinct), self._tensor(places)
 
-    def group_means(self, values: Tensor, part: str) -> tuple[Tensor, Tensor | None]:
-        """The mean of [..., rows] in each group, for the rows of one of the `parts`.
-
-        It also returns which groups have rows there, or None if all do. The others' means are 0.
-        """
+    def groups(self, part: str) -> Groups:
         labels = self._labels
-        group = labels.groups_of(self._rows[self.parts[part]])
         count = len(labels.classes) * len(labels.attributes)
-        place = group % (count + 1)  # Rows without an attribute come last.
+        place = labels.groups_of(self._rows[self.parts[part]]) % (count + 1)
         sizes = np.bincount(place, minlength=count)
-        sums = values.new_zeros(*values.shape[:-1], len(sizes))
-        sums = sums.scatter_add(-1, self._tensor(place).expand_as(values), values)
-        if len(sizes) > count:
-            sums, sizes = sums[..., :count], sizes[:count]
-        means = sums / self._tensor(sizes.clip(1)).to(values.dtype)
-        return means, None if sizes.all() else self._tensor(sizes > 0)
+        present = None if sizes[:count].all() else self._tensor(sizes[:count] > 0)
+        return Groups(count, self._tensor(place), self._tensor(np.maximum(sizes, 1)), present)
 
     def noise(self, width: int) -> Tensor:
         """Standard normal draws [batch, width], fixed by seed, stage, step and slot."""
@@ -144,6 +160,28 @@ class Step:
     def losses(self) -> Tensor:
         """Each row's cross-entropy, [..., batch]."""
         return cross_entropy(self.logits(), self.label)
+
+
+@dataclass(frozen=True)
+class WeightedLoss:
+    """A stage's loss that is a weighted sum of the rows' cross-entropies.
+
+    `row_weights` takes those, [..., rows], and returns their weights, which take no gradient.
+    A pack of heads then needs no autograd.
+    """
+
+    row_weights: Callable[[Tensor, Step], Tensor]
+
+    def __call__(self, step: Step) -> Tensor:
+        losses = step.losses()
+        return (self.row_weights(losses.detach(), step) * losses).sum(-1)
+
+
+def equal_weights(losses: Tensor, step: Step) -> Tensor:
+    return losses.new_full(losses.shape[-1:], 1 / losses.shape[-1])
+
+
+mean_loss = WeightedLoss(equal_weights)
 
 
 def cross_entropy(logits: Tensor, label: Tensor) -> Tensor:

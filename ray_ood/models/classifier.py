@@ -40,21 +40,25 @@ class Perceptron(nn.Module):
                 first = torch.empty(shape).uniform_(-bound, bound)
                 parameters.append(nn.Parameter(first.expand(*pack, *shape).clone()))
 
+    def layers(self) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's weight and bias."""
+        return list(zip(self.weights, self.biases, strict=True))
+
     def forward(self, rows: Tensor) -> Tensor:
         # Rows run along the last axis inside: the first layer of a whole pack is then one matrix
         # product, and a softmax over a few classes vectorises.
         hidden = rows.T
         if self.training and len(self.weights) == 1:
             return _relative_logits(self.weights[0], self.biases[0], hidden).mT
-        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            hidden = _product(weight, hidden) if layer == 0 else weight @ hidden.relu_()
+        for layer, (weight, bias) in enumerate(self.layers()):
+            hidden = shared_product(weight, hidden) if layer == 0 else weight @ hidden.relu_()
             hidden = hidden + bias.unsqueeze(-1)
         return hidden.mT
 
     def layer(self, index: int, rows: Tensor) -> Tensor:
         """One layer's pre-activation [*pack, n, out], for rows [n, in] or [*pack, n, in]."""
         weight, bias = self.weights[index], self.biases[index]
-        product = _product(weight, rows.T) if rows.ndim == 2 else weight @ rows.mT
+        product = shared_product(weight, rows.T) if rows.ndim == 2 else weight @ rows.mT
         values: Tensor = (product + bias.unsqueeze(-1)).mT
         return values
 
@@ -67,7 +71,7 @@ class Perceptron(nn.Module):
 
 def _relative_logits(weight: Tensor, bias: Tensor, columns: Tensor) -> Tensor:
     """Each logit less the first class's. No softmax can tell, and two classes cost half as much."""
-    gaps = _product(_less_first(weight), columns) + _less_first(bias.unsqueeze(-1))
+    gaps = shared_product(_less_first(weight), columns) + _less_first(bias.unsqueeze(-1))
     return torch.cat([gaps.new_zeros(*gaps.shape[:-2], 1, gaps.shape[-1]), gaps], -2)
 
 
@@ -77,7 +81,8 @@ def _less_first(by_class: Tensor) -> Tensor:
     return others - first
 
 
-def _product(weight: Tensor, columns: Tensor) -> Tensor:
+def shared_product(weight: Tensor, columns: Tensor) -> Tensor:
+    """Every member's matrix times the one that they share, as one matrix product."""
     flat = weight.flatten(0, -2)
     rows = len(flat)
     # BLAS rounds a product of few rows otherwise, so one head would drift from its packed self.

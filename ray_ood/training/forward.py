@@ -20,6 +20,8 @@ from ray_ood.models.hardware import Arithmetic, autocast, device_for, fastest_pr
 from ray_ood.training.batch_norm import SharedBatchNorm
 from ray_ood.training.gradients import ForwardPass
 
+_EXACT = ("float32", "float64")
+
 
 def lost_a_peer(error: BaseException) -> bool:
     """Whether a rank failed only because another did."""
@@ -85,7 +87,7 @@ def resolve_precision(precision: Precision, model: ModelSettings) -> Precision:
 def _call(
     function: RowFunction, rows: Share, device: torch.device, precision: Arithmetic
 ) -> Tensor:
-    if precision in ("float32", "float64"):
+    if precision in _EXACT:
         return function(rows)
     with autocast(device, precision):
         return function(rows).float()
@@ -110,6 +112,8 @@ class BatchForward:
         self.own, self.slots, self.deal, self.distributed = own, slots, deal, distributed
         self.precision, self.shares_statistics = precision, shares_statistics
         self.is_cut = len(deal.micro_batches) > 1
+        # Whether the batch passes through the model in one piece, here, and without autocast.
+        self.is_plain = not self.is_cut and distributed.world == 1 and precision in _EXACT
         self.deferred: list[tuple[RowFunction, Tensor, int]] = []
 
     def __call__(self, function: RowFunction) -> Tensor:

@@ -12,6 +12,7 @@ from ray_ood.errors import UserError
 from ray_ood.methods.base import Stage, Task
 from ray_ood.methods.step import Step
 from ray_ood.models.classifier import Classifier, build_classifier, feature_views
+from ray_ood.training.head_gradients import HeadGradients
 from ray_ood.training.optimizers import PackOptimizer, SingleOptimizer
 from ray_ood.training.trial import TrialConfig
 
@@ -71,6 +72,7 @@ class Learner:
         self.first_head: dict[str, Tensor] = {}
         self.stage: Stage | None = None
         self.optimizers: list[SingleOptimizer | PackOptimizer] = []
+        self.head_gradients: HeadGradients | None = None
         # For float16, in which small gradients would round to 0.
         self.scaler: torch.GradScaler | None = None
 
@@ -104,6 +106,7 @@ class Learner:
     def begin(self, stage: Stage) -> None:
         """Give the stage's parameters new optimisers."""
         self.stage, self.optimizers = stage, []
+        self.head_gradients = HeadGradients(self.model) if self.packed else None
         for move in stage.moves:
             module = self.model if move.module is None else move.module
             parameters = [p for p in module.parameters() if p.requires_grad]

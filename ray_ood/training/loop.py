@@ -17,7 +17,7 @@ from ray_ood.evaluation.metrics import Scores
 from ray_ood.evaluation.selection import Rule
 from ray_ood.io.storage import Folder
 from ray_ood.methods.base import Stage
-from ray_ood.methods.step import Share, Step
+from ray_ood.methods.step import Share, Step, WeightedLoss
 from ray_ood.models.backbones.base import to_device
 from ray_ood.models.gpu_decoding import fastest_reader
 from ray_ood.models.hardware import send, tuned_convolutions
@@ -263,6 +263,10 @@ class Loop:
 
     def backward(self, stage: Stage, step: Step, forward: BatchForward) -> Tensor:
         """Leave the gradient of the global batch's loss in the parameters, and return the loss."""
+        heads = self.learner.head_gradients
+        if heads and forward.is_plain and isinstance(stage.loss, WeightedLoss):
+            with torch.inference_mode():
+                return heads.backward(stage.loss, step, forward.own.inputs)
         moving = self.learner.moving()
         for parameter in moving:
             parameter.grad = None

@@ -83,7 +83,7 @@ class PackOptimizer:
         kept = (parameters, self.first, self.second)
         self.slices = [_by_member(tensors) for tensors in kept] if self.fuses else []
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def step(self, step: int, steps: int) -> None:
         factor = rate_factor(self.settings.schedule, step, steps)
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
