@@ -2,29 +2,32 @@
 
 import contextlib
 import json
+import os
 import sys
 import time
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 from benchmarks import generated
 from benchmarks.baselines import plain_ddp
-from benchmarks.baselines.plain_steps import WARM_UP, mean_step, seconds_a_step
+from benchmarks.baselines.plain_steps import timed_steps
 from benchmarks.harness import Bench, Result, timed
 from ray_ood.backend import cluster
 from ray_ood.data.dataset import Dataset
 from ray_ood.evaluation.selection import RULES
 from ray_ood.io.storage import Folder
-from ray_ood.models.hardware import has_bfloat16
+from ray_ood.models.hardware import has_bfloat16, own_threads
 from ray_ood.training.loop import JobContext, Loop
 from ray_ood.training.study import parse_studies
 
 # Whole blocks of the stream are timed, of six steps each on one worker.
-MODEL, STEPS, BATCH = "resnet18.a1_in1k", WARM_UP + 18, 16
+WARM_UP, STEPS, PAIRS = 3, 18, 60
+MODEL, BATCH = "resnet18.a1_in1k", 16
 
 
 class _Enough(Exception):
@@ -32,9 +35,18 @@ class _Enough(Exception):
 
 
 def _ours(
-    data: Dataset, workers: int, cpus: int, out: Folder, steps: int = STEPS, **training: object
+    data: Dataset,
+    workers: int,
+    cpus: int,
+    out: Folder,
+    steps: int = WARM_UP + STEPS,
+    pause: Callable[[], object] = lambda: None,
+    **training: object,
 ) -> tuple[list[float], float, float]:
-    """The time at each step's end, and the seconds to start a first and a second trial."""
+    """The seconds of each step, and those to start a first and a second trial.
+
+    A step lasts from the end of one `pause` to the start of the next, with all that lies between.
+    """
     from ray_ood.backend.trainer import WarmTrainer
 
     # The plan is far longer than what is timed, so the stream keeps decoding all the while.
@@ -43,19 +55,24 @@ def _ours(
     trial = parse_studies("erm", entry, {})[0].trial({})
 
     def train(context: JobContext) -> None:
-        loop, ends = Loop([trial], data, RULES["accuracy"], context=context), []
-        backward = loop.backward
+        loop, seconds = Loop([trial], data, RULES["accuracy"], context=context), []
+        backward, began = loop.backward, time.perf_counter()
 
         def timed_backward(*step):
-            if len(ends) == steps:
+            nonlocal began
+            loss = backward(*step)
+            seconds.append(time.perf_counter() - began)
+            pause()
+            if len(seconds) == steps:
                 raise _Enough
-            return backward(*step), ends.append(time.perf_counter())
+            began = time.perf_counter()
+            return loss
 
-        loop.backward = lambda *step: timed_backward(*step)[0]
+        loop.backward = timed_backward
         with contextlib.suppress(_Enough):
             loop.run()
         if context.distributed.rank == 0:
-            out.write("ends.json", json.dumps(ends).encode())
+            out.write("seconds.json", json.dumps(seconds).encode())
 
     def build(context: JobContext) -> None:
         Loop([trial], data, RULES["accuracy"], context=context)
@@ -67,28 +84,61 @@ def _ours(
             trainer.run(build)
             starts.append(time.perf_counter() - started)
         trainer.run(train)
-    return json.loads(out.read("ends.json")), *starts
+    return json.loads(out.read("seconds.json")), *starts
+
+
+@contextlib.contextmanager
+def _ray_suspended() -> Iterator[None]:
+    with contextlib.ExitStack() as resume:
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+                resume.enter_context(contextlib.suppress(psutil.NoSuchProcess))
+                resume.callback(process.resume)
+        yield
+
+
+def _in_turns(data: Dataset, folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The seconds of our steps and of the plain loop's. A machine's speed drifts, so they take
+    turns. Ray's processes stand still during the plain ones.
+    """
+    steps = WARM_UP + PAIRS
+    rows = np.arange(steps * BATCH) % data.rows("train")
+    images = (torch.from_numpy(data.inputs("train", rows)) / 127.5 - 1).unflatten(0, (steps, BATCH))
+    labels = torch.from_numpy(data.labels("train").label[rows]).view(steps, BATCH)
+    plain_steps = timed_steps(MODEL, images, labels, has_bfloat16(torch.device("cpu")))
+    ended, resumed, plain = folder / "ended", folder / "resumed", []
+    for pipe in (ended, resumed):
+        os.mkfifo(pipe)
+
+    def take_turn() -> None:
+        ended.write_bytes(b"")
+        resumed.read_bytes()
+
+    with ThreadPoolExecutor(1) as thread, own_threads(2):
+        ours = thread.submit(_ours, data, 1, 2, Folder.at(folder), steps, take_turn)
+        ours.add_done_callback(lambda _: ended.write_bytes(b"ended"))
+        while not ended.read_bytes():
+            with _ray_suspended():
+                plain.append(next(plain_steps))
+            resumed.write_bytes(b"")
+    return np.array(ours.result()[0][WARM_UP:]), np.array(plain[WARM_UP:])
 
 
 def measure(bench: Bench) -> Iterator[Result]:
-    rows = np.arange(STEPS * BATCH)
+    rows = np.arange((WARM_UP + STEPS) * BATCH)
     data = bench.resample(bench.images, {"train": rows, "validation": rows[:4], "test": rows[:4]})
-    images = torch.from_numpy(data.inputs("train", rows)) / 127.5 - 1
-    labels = torch.from_numpy(data.labels("train").label)
-    batches = (images.unflatten(0, (STEPS, BATCH)), labels.view(STEPS, BATCH))
-    torch.set_num_threads(2)
-    baseline = partial(seconds_a_step, MODEL, *batches, has_bfloat16(torch.device("cpu")))
-    before = baseline()
     with cluster.connect():
-        one, two, whole = (
-            _ours(data, workers, cpus, Folder.at(bench.folder()))
-            for workers, cpus in [(1, 1), (2, 1), (1, 2)]
+        ours, plain = _in_turns(data, bench.folder())
+        ratio = ours.sum() / plain.sum()
+        error = np.std(ours - ratio * plain) / plain.mean() / np.sqrt(PAIRS)
+        detail = (
+            f"{ours.mean():.2f} s against {plain.mean():.2f} s, for {BATCH} images on 2 threads. "
+            f"The standard error is {error:.3f}."
         )
-    # Before and after, since a machine's speed drifts; and never beside Ray's own processes.
-    plain = (before + baseline()) / 2
-    alone, shared, step = (mean_step(ends) for ends, _, _ in (one, two, whole))
-    detail = f"{step:.2f} s against {plain:.2f} s, for {BATCH} images on 2 threads."
-    yield Result("A ResNet-18 step, over a plain loop's", step / plain, detail, at_most=1.05)
+        yield Result("A ResNet-18 step, over a plain loop's", ratio, detail, at_most=1.05)
+        one, two = (_ours(data, workers, 1, Folder.at(bench.folder())) for workers in (1, 2))
+    alone, shared = (np.mean(seconds[WARM_UP:]) for seconds, _, _ in (one, two))
     detail = f"{BATCH / shared:.1f} rows a second against {BATCH / alone:.1f}."
     yield Result("2 workers of one thread, over 1", alone / shared, detail, at_least=1.6)
     detail = f"The first trial took {two[1]:.1f} s."
@@ -121,7 +171,8 @@ def data_parallel(bench: Bench) -> Iterator[Result]:
     before = _torchrun(folder / "files", bench.folder())
     with cluster.connect():
         training = {"batch_size": 2 * plain_ddp.BATCH, "augment": True}
-        ours = _rows_a_second(_ours(data, 2, 1, Folder.at(bench.folder()), steps, **training)[0])
+        seconds, _, _ = _ours(data, 2, 1, Folder.at(bench.folder()), steps, **training)
+    ours = _rows_a_second(np.cumsum(seconds).tolist())
     after = _torchrun(folder / "files", bench.folder())
     detail = f"{ours:.1f} rows a second, against {before:.1f} before it and {after:.1f} after."
     ratio = 2 * ours / (before + after)

@@ -1,30 +1,26 @@
 """A plain training loop over tensors in memory."""
 
 import time
+from collections.abc import Iterator
 
 import timm
 import torch
 
-WARM_UP = 3
 
-
-def mean_step(ends: list[float]) -> float:
-    return (ends[-1] - ends[WARM_UP - 1]) / (len(ends) - WARM_UP)
-
-
-def seconds_a_step(name: str, images: torch.Tensor, labels: torch.Tensor, bfloat16: bool) -> float:
-    """`images` is [steps, batch, 3, height, width]. The first steps are not timed."""
+def timed_steps(
+    name: str, images: torch.Tensor, labels: torch.Tensor, bfloat16: bool
+) -> Iterator[float]:
+    """Take a step whenever its seconds are asked for. `images` is [steps, batch, 3, side, side]."""
     # Frozen batch norm, channels-last and fused Adam, as in ray-ood: only the stream differs.
     model = timm.create_model(name, pretrained=True, num_classes=2).eval()
     model.to(memory_format=torch.channels_last)
     images = [batch.contiguous(memory_format=torch.channels_last) for batch in images]
     optimizer = torch.optim.Adam(model.parameters(), 1e-5, fused=True)
-    ends = []
     for batch, label in zip(images, labels, strict=True):
+        began = time.perf_counter()
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
             logits = model(batch)
         torch.nn.functional.cross_entropy(logits.float(), label).backward()
         optimizer.step()
-        ends.append(time.perf_counter())
-    return mean_step(ends)
+        yield time.perf_counter() - began

@@ -35,7 +35,14 @@ _FOR_WORKERS = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "PL_DISABLE_FORK": "1",
     # After Ray's single second, such a worker may be gone before its first trial is scheduled.
-    "RAY_idle_worker_killing_time_threshold_ms": "20000",
+    # Ray Data's readers would be gone between two blocks of a slow model, and load their rows anew.
+    "RAY_idle_worker_killing_time_threshold_ms": "600000",
+    # Whatever wakes up beside a trial stalls all of its threads, so less of Ray does. No cloud
+    # takes this machine away with notice, and nothing here needs its timers' default pace.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_object_manager_timer_freq_ms": "1000",
 }
 # What the workers of each kind of command import.
 FOR_TRIALS = ("ray_ood.backend.trainable", "scipy.optimize")
@@ -237,7 +244,7 @@ def _without_waiting(dashboard: bool) -> Iterator[None]:
     the autoscaler's monitor only feeds the dashboard. With no dashboard, Ray would still start
     its server, for the usage statistics.
     """
-    from ray._private import ray_constants
+    from ray._private import ray_constants, utils
     from ray._private.node import Node
 
     unused = ["start_log_monitor", *([] if dashboard else ["start_monitor", "start_api_server"])]
@@ -245,6 +252,8 @@ def _without_waiting(dashboard: bool) -> Iterator[None]:
         for name in unused:
             stack.enter_context(replaced(Node, name, lambda *_, **__: None))
         stack.enter_context(replaced(ray_constants, "RAY_DASHBOARD_STARTUP_TIMEOUT_S", 0))
+        # Ray would import all of the dashboard's libraries here, to see that they are installed.
+        stack.enter_context(replaced(utils, "get_dashboard_dependency_error", lambda: None))
         yield
 
 
