@@ -122,7 +122,7 @@ class Simulation:
         seconds = real.seconds * self.scale
         if not isinstance(job, TrainJob):  # Scoring is a few passes over validation and test.
             return seconds / len(real.outcome.evaluations["step"]), []
-        if job.curves is not None:
+        if job.is_of_search:
             self.last_start = self.now
         outcomes = [self._outcome(real.outcome, job.pruner) for _ in job.numbers]
         seconds *= max(outcome.steps for outcome in outcomes) / real.outcome.steps

@@ -115,9 +115,14 @@ class TrainJob(Job):
     shares_classifier: bool = False
 
     @property
+    def is_of_search(self) -> bool:
+        """Whether it trains new trials, and not known ones on another seed."""
+        return self.curves is not None
+
+    @property
     def title(self) -> str:
         first, last = self.numbers[0], self.numbers[-1]
-        if self.curves is None:
+        if not self.is_of_search:
             return f"{self.study} winner on seed {self.trials[0].training.seed}"
         return (
             f"{self.study} trial {first}"

@@ -123,7 +123,7 @@ class Scheduler:
         self._began, before = self._began or time.monotonic(), self.running[job]
         self._rows.append((time.monotonic(), progress.rows - (before.rows if before else 0)))
         self.running[job] = progress
-        if isinstance(job, TrainJob) and self.runners[job.study].phase is Phase.SEARCHING:
+        if isinstance(job, TrainJob) and job.is_of_search:
             for member, accuracy in progress.worst_groups.items():
                 self.news[job.study, job.numbers[member]] = accuracy
         self.publish()
@@ -196,7 +196,11 @@ class Scheduler:
         best, statuses = runner.trial_log.best, runner.trial_log.statuses
         scores = [best.outcome.at_best("score")] if best else []
         if runner.phase is Phase.SEARCHING:
-            own = [p for job, p in self.running.items() if job.study == runner.title]
+            own = [
+                progress
+                for job, progress in self.running.items()
+                if job.study == runner.title and isinstance(job, TrainJob) and job.is_of_search
+            ]
             scores += [progress.best for progress in own if progress and progress.best is not None]
         has_failed = runner.phase is Phase.DONE and (runner.failure or not best)
         return StudyRow(

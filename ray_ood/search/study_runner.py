@@ -4,7 +4,6 @@ import bisect
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -87,11 +86,12 @@ class StudyRunner:
         self.phase = Phase.SEARCHING
         self.failure: str | None = None
         self._exempt: Folder | None = None
+        self._began_finals = False
         # Each is None until its phase begins.
         self._finalists: Finalists | None = None
         self._evaluation: int | None = None
         self._final_seeds: FinalSeeds | None = None
-        self.waiting: deque[Job] = deque(map(self._job, self.trial_log.unfinished))
+        self.waiting: deque[Job] = deque(map(self._search_job, self.trial_log.unfinished))
 
     @property
     def rolling(self) -> bool:
@@ -130,8 +130,8 @@ class StudyRunner:
     def next_job(self) -> Job | None:
         self.advance()
         has_room = self.rolling and self.trials_running < most_at_once(self.budget)
-        if has_room and self.phase is Phase.SEARCHING and not self.waiting and self._asks_more():
-            self.waiting.extend(self._next_wave())
+        if has_room and self.phase is Phase.SEARCHING and not self.waiting:
+            self.waiting.extend(self._next_wave() if self._asks_more() else self._likely_finals())
         if not self.waiting:
             return None
         self.running += 1
@@ -168,7 +168,7 @@ class StudyRunner:
             fault.write(job.folder)
         if not isinstance(job, TrainJob):
             self.failure = f"scoring the winner failed: {fault.cause}" if fault else None
-        elif self.phase is Phase.SEARCHING and (ended or fault):
+        elif job.is_of_search and (ended or fault):
             entry = self.trial_log.entries[job.numbers[0]]
             records = entry.failed(fault.cause) if fault and not ended else read_records(job.folder)
             self.trial_log.take(records)
@@ -237,7 +237,11 @@ class StudyRunner:
         if self.trial_log.best is None:
             self.phase = Phase.DONE
             return
-        self._finalists = Finalists(
+        self._finalists, self.phase = self._finalists_so_far(), Phase.FINALISTS
+        self.waiting.extend(self._finalists_jobs(self._finalists))
+
+    def _finalists_so_far(self) -> Finalists:
+        return Finalists(
             self.study,
             self.search,
             self.trial_log,
@@ -246,18 +250,31 @@ class StudyRunner:
             self._limit,
             self._out_of_time and self.trial_log.statuses.total() < self.budget,
         )
-        self.phase = Phase.FINALISTS
-        self.waiting.extend(self._finalists.jobs(self._job))
-        if self.waiting and is_large(self.budget, self.slots) and not self.inner:
-            early = list(self._early_seeds(self._finalists))
-            self.waiting.extend(early if len(self.waiting) + len(early) <= self.slots else ())
 
-    def _early_seeds(self, finalists: Finalists) -> Iterator[Job]:
-        """Every finalist on the fresh seeds, so that the winner's are done once it is known."""
-        for record in finalists.records:
-            for entry in seed_entries(self.study, record, self.trial_log.folder, self.search.seeds):
-                if not entry.folder.has(RECORDS):
-                    yield self._job(entry)
+    @property
+    def _trains_ahead(self) -> bool:
+        """Whether slots that would be idle take jobs that may turn out not to be needed."""
+        return is_large(self.budget, self.slots) and not self.inner
+
+    def _likely_finals(self) -> list[TrainJob]:
+        """While the last trials run, the finalists' jobs, for the case that none of them wins."""
+        if self._began_finals or self._out_of_time or not self.trial_log.best:
+            return []
+        self._began_finals = True
+        return self._finalists_jobs(self._finalists_so_far()) if self._trains_ahead else []
+
+    def _finalists_jobs(self, finalists: Finalists) -> list[TrainJob]:
+        """If all fit, each also gets the fresh seeds, so the winner's are done once it is known."""
+        jobs = list(finalists.jobs(self._job))
+        if not (jobs and self._trains_ahead):
+            return jobs
+        seeds = [
+            self._job(entry)
+            for record in finalists.records
+            for entry in seed_entries(self.study, record, self.trial_log.folder, self.search.seeds)
+            if not entry.folder.has(RECORDS)
+        ]
+        return jobs + seeds if len(jobs) + len(seeds) <= self.slots else jobs
 
     def _end_finalists(self, finalists: Finalists) -> None:
         """Train the winner on fresh seeds, unless it has been scored already."""
@@ -289,7 +306,7 @@ class StudyRunner:
             history = [thinned(scores, _SCORES_FOR_A_RUNG * len(packs[0])) for scores in history]
         params = [[points[place] for place in pack] for pack in packs]
         wave = self.trial_log.ask(params, history if self.search.prune and not self.inner else None)
-        return [self._job(entry) for entry in wave]
+        return [self._search_job(entry) for entry in wave]
 
     @cached_property
     def _shares_classifier(self) -> bool:
@@ -297,6 +314,10 @@ class StudyRunner:
         ranges = (span for key, span in self.study.ranges.items() if key.startswith(_OF_CLASSIFIER))
         ways = math.prod(len(span.options() or range(self.budget)) for span in ranges)
         return 2 * ways <= self.budget
+
+    def _search_job(self, entry: Entry) -> TrainJob:
+        curves = self.run.curves(self.study.name)
+        return replace(self._job(entry), curves=curves, shares_classifier=self._shares_classifier)
 
     def _job(self, entry: Entry) -> TrainJob:
         return TrainJob(
@@ -309,9 +330,8 @@ class StudyRunner:
             rule=replace(rule_of(self.experiment, self.dataset), evaluation=self._evaluation),
             pruner=None if entry.rungs is None else Pruner(entry.rungs),
             shared_stages=self.run.scratch / "stages",
-            curves=self.run.curves(self.study.name) if self.phase is Phase.SEARCHING else None,
+            curves=None,
             checkpoint_seconds=self.experiment.resources.checkpoint_seconds,
             start=self.run.start(self.study.name) if self.start else None,
             inner=self.inner if self._final_seeds is None else (),
-            shares_classifier=self.phase is Phase.SEARCHING and self._shares_classifier,
         )

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import slots
 from ray_ood.runs.experiment import Experiment
-from ray_ood.runs.records import Record
+from ray_ood.runs.records import Record, ranked
 from ray_ood.search import optuna_study
 from ray_ood.training.scoreboard import Pruner, thinned
 from ray_ood.training.trial import TrialResult
@@ -35,7 +35,8 @@ def test_points_from_one_fit_of_tpe_are_distinct_and_near_the_best_trials():
 
 
 @pytest.mark.slow
-def test_no_slot_of_a_large_search_waits_for_a_straggler(features, tmp_path, monkeypatch):
+@pytest.mark.parametrize("straggler_leads", [False, True])
+def test_no_slot_of_a_large_search_waits_for_a_straggler(straggler_leads, features, tmp_path):
     document = {
         "data": features.folder.uri,
         "methods": {"group_dro": {}},
@@ -43,20 +44,31 @@ def test_no_slot_of_a_large_search_waits_for_a_straggler(features, tmp_path, mon
     }
     real, model = slots.real_trials(document, tmp_path / "real", 8)
     simulation = slots.Simulation(real, model, slots=6, scale=3600 / real[0].seconds)
+    started, plan, top = [], simulation._plan, max(r.outcome.at_best("score") for r in real)
+
+    def planned(job):
+        """The last trial ends long after all others."""
+        started.append((simulation.now, job))
+        if 503 not in getattr(job, "numbers", ()) or not job.is_of_search:
+            return plan(job)
+        outcomes = [simulation._outcome(real[0].outcome, None) for _ in job.numbers]
+        for outcome in outcomes:
+            outcome.evaluations["score"][outcome.best] = 0.0
+        outcomes[-1].evaluations["score"][outcomes[-1].best] = top * straggler_leads
+        return 1e6, outcomes
+
+    simulation._plan = planned
     search = {"trials": 504, "stop_on_ties": False, "finalists": 2, "seeds": 1}
-    started, plan = [], simulation._plan
-    monkeypatch.setattr(simulation, "_plan", lambda job: (started.append(job), plan(job))[1])
     scheduler = slots.searched(document | {"search": search}, tmp_path / "run", simulation)
     (runner,) = scheduler.runners.values()
     assert [record.number for record in runner.trial_log.records] == list(range(504))
     assert simulation.busy(simulation.last_start) > 0.99
     winner = json.loads((tmp_path / "run/winners/group_dro/winner.json").read_text())
-    assert winner["seeds_asked"] == 1
-    # Both finalists train on the fresh seed beside their contest, and nothing follows but scoring.
-    *_, first, second, scoring = started
-    assert {job.numbers[0] for job in (first, second)} == {
-        row["trial"] for row in winner["finalists"]["trials"]
-    }
-    assert [job.folder.uri[-6:] for job in (first, second)] == ["seed-1"] * 2
+    finalists = [row["trial"] for row in winner["finalists"]["trials"]]
+    assert finalists == [record.number for record in ranked(runner.trial_log.records)[:2]]
+    assert (503 in finalists) == straggler_leads and winner["seeds_asked"] == 1
+    # The finalists' contest and their fresh seed run beside the straggler, unless it joins them.
+    *late, scoring = [job for start, job in started if start > 1e6]
     assert scoring.title == "group_dro scoring"
-    assert not list((tmp_path / "run/jobs/group_dro").glob("winner-*/*/*"))
+    assert all(503 in job.numbers for job in late) and bool(late) == straggler_leads
+    assert not list((tmp_path / "run/jobs/group_dro").glob("[wf]*/*/*"))
