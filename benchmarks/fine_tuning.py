@@ -22,7 +22,8 @@ from ray_ood.data.dataset import Dataset
 from ray_ood.evaluation.selection import RULES
 from ray_ood.io.storage import Folder
 from ray_ood.models.hardware import has_bfloat16, own_threads
-from ray_ood.training.loop import JobContext, Loop
+from ray_ood.training.context import JobContext
+from ray_ood.training.loop import Loop
 from ray_ood.training.study import parse_studies
 
 # Whole blocks of the stream are timed, of six steps each on one worker.

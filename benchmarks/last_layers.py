@@ -16,8 +16,8 @@ from ray_ood.data.dataset import Dataset
 from ray_ood.evaluation.selection import RULES
 from ray_ood.io.storage import Folder
 from ray_ood.models.classifier import build_classifier
+from ray_ood.training.context import JobContext
 from ray_ood.training.family import TorchFamily
-from ray_ood.training.loop import JobContext
 from ray_ood.training.study import parse_studies
 
 # A generated word is about two tokens.

@@ -24,8 +24,7 @@ TRIALS, SEEDS = 200, 20
 
 def random_trials(study: Study, count: int, seed: int) -> list[TrialConfig]:
     generator = np.random.default_rng(seed)
-    ranges = study.ranges.items()
-    return [study.trial({k: r.at(generator.random()) for k, r in ranges}) for _ in range(count)]
+    return [study.trial(study.random_point(generator)) for _ in range(count)]
 
 
 def _random_search(experiment: Experiment, bench: Bench, seed: int) -> tuple[float, int]:

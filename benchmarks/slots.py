@@ -23,7 +23,7 @@ from ray_ood.search.jobs import DIED, Fault, Job, TrainJob
 from ray_ood.search.resources import Layout, Nodes
 from ray_ood.search.scheduler import Scheduler
 from ray_ood.search.steps import Request, prepare, search
-from ray_ood.training.loop import JobContext, Progress
+from ray_ood.training.context import JobContext, Progress
 from ray_ood.training.scoreboard import Pruner
 from ray_ood.training.trial import TrialResult
 

@@ -11,8 +11,9 @@ from ray_ood.models.hardware import own_threads
 from ray_ood.runs.experiment import Experiment
 from ray_ood.search.preflight import open_data
 from ray_ood.search.resources import split_into_packs
+from ray_ood.training.context import JobContext
 from ray_ood.training.family import family_of
-from ray_ood.training.loop import JobContext, Loop
+from ray_ood.training.loop import Loop
 
 TRIALS = 64
 

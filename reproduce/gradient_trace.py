@@ -9,6 +9,7 @@ import shlex
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -78,7 +79,9 @@ class _TracingLoop(Loop):
             logits.register_hook(add)
             return logits
 
-        return super().backward(stage, replace(step, map=hooked), forward)
+        # The loop would find a `WeightedLoss`'s gradient without autograd, and so without hooks.
+        by_autograd = replace(stage, loss=partial(stage.loss))
+        return super().backward(by_autograd, replace(step, map=hooked), forward)
 
 
 def trace(trials: Sequence[TrialConfig], data: Dataset, rule: Rule) -> list[Traced]:
@@ -95,10 +98,7 @@ def trace(trials: Sequence[TrialConfig], data: Dataset, rule: Rule) -> list[Trac
 def best_traced(study: Study, trials: int, data: Dataset, rule: Rule) -> Traced:
     """The best of so many random trials."""
     draws = np.random.default_rng(0)
-    points = [
-        {key: span.at(draws.random()) for key, span in study.ranges.items()}
-        for _ in range(study.budget(trials))
-    ]
+    points = [study.random_point(draws) for _ in range(study.budget(trials))]
     configs = sorted(map(study.trial, points), key=lambda trial: trial.pack_key)
     packs = itertools.groupby(configs, lambda trial: trial.pack_key if trial.packs else id(trial))
     traced = [each for _, pack in packs for each in trace(list(pack), data, rule)]

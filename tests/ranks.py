@@ -18,9 +18,10 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from ray_ood.evaluation.selection import RULES
 from ray_ood.models.saving import pack_tensors
 from ray_ood.training import partial_tuning
+from ray_ood.training.context import JobContext
 from ray_ood.training.contract.subject import trace
 from ray_ood.training.forward import DistContext
-from ray_ood.training.loop import JobContext, Loop
+from ray_ood.training.loop import Loop
 
 
 def trace_of(trials, dataset, context=None):

@@ -9,8 +9,8 @@ import torch
 from benchmarks import generated
 from ray_ood.data.dataset import Dataset
 from ray_ood.data.feed import read_ahead
+from ray_ood.training.context import JobContext
 from ray_ood.training.forward import DistContext
-from ray_ood.training.loop import JobContext
 
 
 @dataclass(frozen=True)

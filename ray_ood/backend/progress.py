@@ -19,7 +19,7 @@ from ray_ood.runs.records import Record
 from ray_ood.runs.status import Phase, Status
 from ray_ood.search.jobs import TrainJob
 from ray_ood.search.scheduler import Scheduler
-from ray_ood.training.loop import Progress
+from ray_ood.training.context import Progress
 from ray_ood.training.trial import TrialResult
 
 _LEADERS, _MOST_STUDIES = 10, 24

@@ -21,8 +21,8 @@ from ray_ood.runs.leaderboard import leaderboard
 from ray_ood.runs.records import RECORDS, read_records
 from ray_ood.search.jobs import Fault, Job, TrainJob
 from ray_ood.search.resources import Layout
+from ray_ood.training.context import JobContext, Progress
 from ray_ood.training.forward import DistContext
-from ray_ood.training.loop import JobContext, Progress
 
 if TYPE_CHECKING:
     from ray_ood.backend.trainer import WarmTrainer

@@ -26,8 +26,8 @@ from ray_ood.backend.placement import granted_device
 from ray_ood.backend.stream import read_streamed
 from ray_ood.io.storage import Folder
 from ray_ood.models.hardware import has_apple_gpu, keep_freed_memory, use_threads
+from ray_ood.training.context import JobContext, Progress, Report
 from ray_ood.training.forward import DistContext, lost_a_peer
-from ray_ood.training.loop import JobContext, Progress, Report
 
 Work = Callable[[JobContext], None]
 # Idle workers hold resources that a trial elsewhere may be waiting for.

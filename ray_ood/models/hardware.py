@@ -146,6 +146,11 @@ def own_threads(cpus: float) -> Iterator[int]:
         torch.set_num_threads(before)
 
 
+def seed_torch(seed: int, device: torch.device) -> None:
+    """For each step. To seed GPUs that are not in use would take half a head's step."""
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
+
+
 def keep_freed_memory() -> None:
     """Else each step's activations go back to the system, and return through page faults.
 

@@ -14,8 +14,8 @@ from ray_ood.models.hardware import own_threads, pick_device
 from ray_ood.search.jobs import Fault
 from ray_ood.search.resources import Layout, Nodes, this_machine
 from ray_ood.search.scheduler import Scheduler
+from ray_ood.training.context import JobContext
 from ray_ood.training.forward import DistContext
-from ray_ood.training.loop import JobContext
 
 
 class Executor(Protocol):

@@ -19,8 +19,8 @@ from ray_ood.search.preflight import preflight
 from ray_ood.training.boosting.family import OWN_KEYS, needs_network
 from ray_ood.training.boosting.growing import lightgbm_fault
 from ray_ood.training.boosting.table import fits_in_cache
+from ray_ood.training.context import JobContext
 from ray_ood.training.family import family_of
-from ray_ood.training.loop import JobContext
 from ray_ood.training.study import Study, parse_studies
 from ray_ood.training.trial import SECTIONS
 

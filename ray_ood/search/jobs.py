@@ -29,10 +29,10 @@ from ray_ood.runs.tensorboard import write_curves
 from ray_ood.search.findings import save_findings
 from ray_ood.search.leaving_out import score_left_out
 from ray_ood.training.checkpoint import FILE as CHECKPOINT
+from ray_ood.training.context import JobContext
 from ray_ood.training.family import Fitted, family_of
 from ray_ood.training.forward import lost_a_peer
 from ray_ood.training.learner import HELD_OUT
-from ray_ood.training.loop import JobContext
 from ray_ood.training.scoreboard import Pruner, Scoreboard
 from ray_ood.training.trial import TrialConfig
 

@@ -16,8 +16,8 @@ from ray_ood.io.checksums import DamagedFile
 from ray_ood.io.storage import Folder
 from ray_ood.runs.records import FORMAT, LEFT_OUT
 from ray_ood.training.checkpoint import FILE as CHECKPOINT
+from ray_ood.training.context import JobContext, Progress, Report
 from ray_ood.training.family import family_of
-from ray_ood.training.loop import JobContext, Progress, Report
 from ray_ood.training.scoreboard import Scoreboard
 from ray_ood.training.trial import TrialConfig, TrialResult
 

@@ -162,13 +162,9 @@ def ask(
             search.enqueue_trial(point)
         for _ in range(min(_ASKS_TOGETHER, count - start)):
             asked = (search.ask(space).params for _ in range(_ASKS_FOR_A_NEW_POINT))
-            points.append(next(filter(claim, itertools.chain(asked, _random(study, generator)))))
+            drawn = map(study.random_point, itertools.repeat(generator))
+            points.append(next(filter(claim, itertools.chain(asked, drawn))))
     return points
-
-
-def _random(study: Study, generator: np.random.Generator) -> Iterator[Params]:
-    while True:
-        yield {key: span.at(generator.random()) for key, span in study.ranges.items()}
 
 
 @_quiet()

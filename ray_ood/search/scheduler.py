@@ -17,7 +17,7 @@ from ray_ood.runs.status import Phase, Status, StudyRow, in_fold
 from ray_ood.search.jobs import Fault, Job, TrainJob
 from ray_ood.search.results import write_trials
 from ray_ood.search.study_runner import StudyRunner
-from ray_ood.training.loop import Progress
+from ray_ood.training.context import Progress
 
 # A job that is lost this often without getting further is itself the cause.
 _MOST_LOSSES = 3

@@ -32,9 +32,9 @@ from ray_ood.runs.winners import mark_unfinished, read_winner
 from ray_ood.search.decision import Logits, fit_and_score
 from ray_ood.search.findings import summarise_findings
 from ray_ood.search.jobs import Job
+from ray_ood.training.context import JobContext, Progress
 from ray_ood.training.family import family_of
 from ray_ood.training.learner import HELD_OUT
-from ray_ood.training.loop import JobContext, Progress
 from ray_ood.training.study import Study
 from ray_ood.training.trial import TrialConfig
 

@@ -25,9 +25,10 @@ from ray_ood.models.classifier import Classifier, build_classifier, check_own_mo
 from ray_ood.models.saving import load_model, save_model
 from ray_ood.training import partial_tuning
 from ray_ood.training.boosting.family import OWN_KEYS, TreesFamily
+from ray_ood.training.context import JobContext
 from ray_ood.training.forward import DistContext, SplitForward, resolve_precision
 from ray_ood.training.learner import FINDER, under
-from ray_ood.training.loop import JobContext, Loop
+from ray_ood.training.loop import Loop
 from ray_ood.training.scoreboard import Pruner, Scoreboard
 from ray_ood.training.timing import JobCost, loop_cost
 from ray_ood.training.trial import TrialConfig

@@ -16,7 +16,14 @@ from ray_ood.data.feed import Deal, Feed, share
 from ray_ood.methods.step import RowFunction, Share
 from ray_ood.models.backbones.base import to_device
 from ray_ood.models.classifier import Classifier, Pretrained
-from ray_ood.models.hardware import Arithmetic, autocast, device_for, fastest_precision, send
+from ray_ood.models.hardware import (
+    Arithmetic,
+    autocast,
+    device_for,
+    fastest_precision,
+    seed_torch,
+    send,
+)
 from ray_ood.training.batch_norm import SharedBatchNorm
 from ray_ood.training.gradients import ForwardPass
 
@@ -135,7 +142,7 @@ class BatchForward:
         """The outputs of one micro-batch. Call it for each in turn."""
         batch, rows, world = self.deal.micro_batches[index], self.own, self.distributed.world
         if index == 0 and seed is not None:
-            torch.manual_seed(seed)  # Both passes must drop the same units.
+            seed_torch(seed, self.distributed.device)  # Both passes must drop the same units.
         if self.is_cut:
             part = slice(batch.start, batch.start + batch.size)
             rows = Share(rows.inputs[part], rows.rows[part], rows.slots[part])

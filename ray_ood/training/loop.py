@@ -3,15 +3,15 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ray_ood.data.dataset import Dataset
-from ray_ood.data.feed import Deal, Feed, Reader, read_here
+from ray_ood.data.feed import Deal
 from ray_ood.data.sampling import Plan
 from ray_ood.evaluation.metrics import Scores
 from ray_ood.evaluation.selection import Rule
@@ -19,11 +19,11 @@ from ray_ood.io.storage import Folder
 from ray_ood.methods.base import Stage
 from ray_ood.methods.step import Share, Step, WeightedLoss
 from ray_ood.models.backbones.base import to_device
-from ray_ood.models.gpu_decoding import fastest_reader
-from ray_ood.models.hardware import send, tuned_convolutions
+from ray_ood.models.hardware import seed_torch, send, tuned_convolutions
 from ray_ood.models.saving import load_weights
 from ray_ood.training.checkpoint import Checkpoint, CheckpointWriter
-from ray_ood.training.forward import BatchForward, DistContext, SplitForward, resolve_precision
+from ray_ood.training.context import JobContext, Progress
+from ray_ood.training.forward import BatchForward, SplitForward, resolve_precision
 from ray_ood.training.gradients import ForwardPass, GradientAverager, run_backward
 from ray_ood.training.learner import Learner, prefixed, under
 from ray_ood.training.scoreboard import Pruner, Scoreboard
@@ -32,48 +32,6 @@ from ray_ood.training.trial import TrialConfig, TrialResult
 
 _LOSS_SUM = "loss_sum"
 _PROBED_ROWS = 4
-
-
-@dataclass(frozen=True)
-class Progress:
-    """How far a job has come: the share of its steps that is done, and its best score so far."""
-
-    done: float
-    best: float | None = None
-    # The rows that it has trained on in this process, summed over a pack's members.
-    rows: int = 0
-    # Each member's latest worst-group accuracy on validation.
-    worst_groups: Mapping[int, float] = field(default_factory=dict)
-    # The status and the best score of each member that has one.
-    scores: Mapping[int, tuple[str, float]] = field(default_factory=dict)
-
-
-Report = Callable[[Progress], None]
-
-
-@dataclass(frozen=True)
-class JobContext:
-    """Where a loop runs. None of this changes the steps that it takes."""
-
-    distributed: DistContext = field(default_factory=DistContext)
-    read: Reader = read_here
-    report: Report = lambda progress: None
-    report_seconds: float = 2.0
-    checkpoints: Folder | None = None
-    checkpoint_seconds: float = 60.0
-    before_checkpoint: Callable[[Scoreboard], None] = lambda board: None
-    # At its first evaluation after this time, the loop saves a checkpoint and leaves off.
-    stop_at: float | None = None
-    shared_stages: Folder | None = None
-    # Whether other trials are likely to train the classifier in the same way at first.
-    shares_classifier: bool = False
-    # Unlike `report`, which follows a clock, this is called equally often on every rank.
-    evaluated: Report = lambda progress: None
-
-    def feed(self, dataset: Dataset) -> Feed:
-        distributed, threads = self.distributed, torch.get_num_threads()
-        read = fastest_reader(self.read, threads, distributed.device)
-        return Feed(dataset, read, distributed.rank, distributed.world, threads)
 
 
 class Loop:
@@ -252,7 +210,7 @@ class Loop:
         for number, rows in zip(steps, plan.batches(steps), strict=True):
             if not self.learner.packed:  # Dropout follows the step, so that resuming is exact.
                 key = np.random.SeedSequence([*plan.key, number, self.distributed.rank])
-                torch.manual_seed(int(key.generate_state(1)[0]))
+                seed_torch(int(key.generate_state(1)[0]), device)
             inputs = to_device(next(stream), device) if stage.reads_inputs else None
             mine = Share(inputs, send(torch.from_numpy(rows[deal.slots]), device), slots)
             forward = BatchForward(

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, get_args
 
+import numpy as np
 from pydantic import PositiveInt, model_validator
 
 from ray_ood.config.files import merge_section
@@ -108,6 +109,9 @@ class Study:
         used = (self.method, sections["model"].name)
         plugins = {name: self.plugins[name] for name in used if name in self.plugins}
         return TrialConfig(self.method, entry, **sections, plugins=plugins, groups=groups)
+
+    def random_point(self, generator: np.random.Generator) -> Params:
+        return {key: span.at(generator.random()) for key, span in self.ranges.items()}
 
     def defaults(self) -> Params:
         """The default of each setting that has a range. One with none takes its first value."""

@@ -16,8 +16,9 @@ from ray_ood.evaluation.selection import RULES
 from ray_ood.methods.step import RowFunction, Share
 from ray_ood.methods.xrm import MOST_ROWS
 from ray_ood.models.backbones.base import to_device
+from ray_ood.training.context import JobContext
 from ray_ood.training.forward import DistContext, SplitForward
-from ray_ood.training.loop import JobContext, Loop
+from ray_ood.training.loop import Loop
 from ray_ood.training.trial import TrialConfig
 
 _TIMED_SECONDS = 0.3

@@ -112,7 +112,7 @@ def test_a_trainers_workers_stay_warm_until_one_raises(ray_cluster, tmp_path):
     import ray
 
     from ray_ood.backend.trainer import WarmTrainer
-    from ray_ood.training.loop import Progress
+    from ray_ood.training.context import Progress
 
     def tell_process(context):
         context.report(Progress(1.0, rows=os.getpid()))

@@ -15,8 +15,8 @@ from ray_ood.io.storage import Folder
 from ray_ood.methods.ail import disagreement
 from ray_ood.methods.ail_clusters import VAE, Clusters
 from ray_ood.methods.invariance import mean_risk, squared_gradient
+from ray_ood.training.context import JobContext
 from ray_ood.training.learner import under
-from ray_ood.training.loop import JobContext
 from tests.support import (
     assert_same,
     feature_source,

@@ -8,7 +8,7 @@ from ray_ood.data.manifest import Inputs
 from ray_ood.data.writer import Source, write_dataset
 from ray_ood.io.storage import Folder
 from ray_ood.methods.ail_balanced import group_shares, with_label_noise
-from ray_ood.training.loop import JobContext
+from ray_ood.training.context import JobContext
 from tests.support import assert_same, feature_source, make_loop, make_trial, trace, tune_here
 
 SMALL = {"vae_steps": 4, "vae_width": 6, "latents": 2, "adversary_steps": 4}

@@ -1,8 +1,9 @@
 import pytest
 
 from ray_ood.io.storage import Folder
+from ray_ood.training.context import JobContext
 from ray_ood.training.family import family_of
-from ray_ood.training.loop import JobContext, Loop
+from ray_ood.training.loop import Loop
 from tests.methods.test_ail import ail
 from tests.support import assert_same, make_loop
 

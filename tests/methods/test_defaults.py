@@ -7,7 +7,7 @@ from ray_ood.methods import METHODS
 from ray_ood.runs.defaults import FORMER_DEFAULTS
 from ray_ood.runs.experiment import Experiment
 from ray_ood.search.preflight import open_data
-from ray_ood.training.loop import JobContext
+from ray_ood.training.context import JobContext
 from tests.support import make_loop
 
 TINY = {"training.steps": 2, "training.evaluations": 1, "resources.ray": False}

@@ -27,8 +27,8 @@ from ray_ood.models.classifier import build_classifier
 from ray_ood.models.saving import load_model
 from ray_ood.runs.experiment import Experiment
 from ray_ood.search.plan import Plan
+from ray_ood.training.context import JobContext
 from ray_ood.training.family import TorchFamily
-from ray_ood.training.loop import JobContext
 from ray_ood.training.partial_tuning import fit_head, sample_by_class
 from ray_ood.training.study import parse_studies
 from tests.models.tiny import IMAGE, make_decoder, make_encoder, make_pixels, save

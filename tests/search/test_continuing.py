@@ -19,7 +19,7 @@ from ray_ood.runs.run import Run
 from ray_ood.search.jobs import TrainJob
 from ray_ood.search.preflight import open_data
 from ray_ood.search.study_runner import StudyRunner
-from ray_ood.training.loop import Progress
+from ray_ood.training.context import Progress
 from tests.support import make_bert, make_features, make_text, tune_here
 
 

@@ -18,7 +18,7 @@ from ray_ood.runs.run import Run
 from ray_ood.search.jobs import TrainJob
 from ray_ood.search.preflight import open_data
 from ray_ood.search.study_runner import StudyRunner
-from ray_ood.training.loop import JobContext
+from ray_ood.training.context import JobContext
 from tests.support import (
     assert_same,
     feature_source,

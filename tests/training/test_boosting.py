@@ -17,8 +17,8 @@ from ray_ood.training.boosting.family import TreesFamily
 from ray_ood.training.boosting.loop import Boosting
 from ray_ood.training.boosting.objective import Objective, build_method
 from ray_ood.training.boosting.threshold import ThresholdSearch
+from ray_ood.training.context import JobContext
 from ray_ood.training.contract.subject import INPUTS, CheckFailed, Subject
-from ray_ood.training.loop import JobContext
 from ray_ood.training.study import parse_studies
 from tests.methods.faulty import faulty
 from tests.own_data import make_loans, prepare

@@ -18,9 +18,9 @@ from ray_ood.models import gpu_decoding, hardware
 from ray_ood.models.backbones import load_backbone
 from ray_ood.models.backbones.base import FrozenBackbone
 from ray_ood.models.hardware import pick_device
+from ray_ood.training.context import JobContext
 from ray_ood.training.contract.subject import ShortLoop, Subject
 from ray_ood.training.forward import DistContext
-from ray_ood.training.loop import JobContext
 from tests.pretend_gpu import pretend_gpu
 from tests.support import (
     assert_same,

@@ -9,7 +9,7 @@ from ray_ood.errors import StorageError
 from ray_ood.io.storage import Folder
 from ray_ood.methods import METHODS
 from ray_ood.training.checkpoint import Checkpoint
-from ray_ood.training.loop import JobContext
+from ray_ood.training.context import JobContext
 from ray_ood.training.scoreboard import Pruner
 from tests.models.tiny import make_pixels
 from tests.support import (

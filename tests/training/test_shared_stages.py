@@ -1,7 +1,8 @@
 import pytest
 
 from ray_ood.io.storage import Folder
-from ray_ood.training.loop import JobContext, Loop
+from ray_ood.training.context import JobContext
+from ray_ood.training.loop import Loop
 from tests.methods.test_ail import SMALL, stages_run
 from tests.support import assert_same, make_loop, make_trial, trace, tune_here
 

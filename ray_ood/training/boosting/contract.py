@@ -5,6 +5,7 @@ import uuid
 from ray_ood.evaluation.selection import RULES
 from ray_ood.training.boosting.family import TreesFamily
 from ray_ood.training.boosting.loop import Boosting
+from ray_ood.training.context import JobContext
 from ray_ood.training.contract.subject import (
     INPUTS,
     LABELS,
@@ -13,7 +14,6 @@ from ray_ood.training.contract.subject import (
     require_same,
     tiny_dataset,
 )
-from ray_ood.training.loop import JobContext
 
 _SHORT = {
     "model.name": "trees",

@@ -25,8 +25,8 @@ from ray_ood.training.boosting.growing import lightgbm_fault
 from ray_ood.training.boosting.loop import LEAVES, ROUNDS, Boosting, rounds_of
 from ray_ood.training.boosting.objective import NeedsNetwork, Objective, TreeRunner, build_method
 from ray_ood.training.boosting.table import blocks
+from ray_ood.training.context import JobContext
 from ray_ood.training.forward import DistContext
-from ray_ood.training.loop import JobContext
 from ray_ood.training.scoreboard import Pruner, Scoreboard
 from ray_ood.training.timing import JobCost
 from ray_ood.training.trial import SECTIONS, TrialConfig

@@ -19,8 +19,8 @@ from ray_ood.training.boosting.objective import Objective, TreeRunner, build_met
 from ray_ood.training.boosting.table import Table, blocks
 from ray_ood.training.boosting.threshold import ThresholdSearch
 from ray_ood.training.checkpoint import Checkpoint
+from ray_ood.training.context import JobContext, Progress
 from ray_ood.training.learner import prefixed, under
-from ray_ood.training.loop import JobContext, Progress
 from ray_ood.training.scoreboard import Pruner, Scoreboard
 from ray_ood.training.trial import TrialConfig, TrialResult
 

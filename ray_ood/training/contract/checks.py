@@ -16,6 +16,7 @@ from ray_ood.data.feed import read_here
 from ray_ood.io.storage import Folder
 from ray_ood.models.saving import pack_tensors
 from ray_ood.training.checkpoint import Checkpoint
+from ray_ood.training.context import JobContext, Progress
 from ray_ood.training.contract.subject import (
     CheckFailed,
     ShortLoop,
@@ -25,7 +26,6 @@ from ray_ood.training.contract.subject import (
     trace,
 )
 from ray_ood.training.learner import prefixed
-from ray_ood.training.loop import JobContext, Progress
 from ray_ood.training.study import slug
 from ray_ood.training.trial import TrialConfig
 

@@ -17,8 +17,9 @@ from ray_ood.evaluation.selection import RULES
 from ray_ood.io.storage import Folder
 from ray_ood.methods.base import Stage
 from ray_ood.methods.step import Step
+from ray_ood.training.context import JobContext
 from ray_ood.training.forward import BatchForward
-from ray_ood.training.loop import JobContext, Loop
+from ray_ood.training.loop import Loop
 from ray_ood.training.study import Params, Study, parse_studies
 from ray_ood.training.trial import TrialConfig
 
