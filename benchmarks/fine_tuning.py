@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import os
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -29,6 +29,7 @@ from ray_ood.training.study import parse_studies
 # Whole blocks of the stream are timed, of six steps each on one worker.
 WARM_UP, STEPS, PAIRS = 3, 18, 60
 MODEL, BATCH = "resnet18.a1_in1k", 16
+_PATIENCE_SECONDS = 120
 
 
 class _Enough(Exception):
@@ -108,21 +109,22 @@ def _in_turns(data: Dataset, folder: Path) -> tuple[np.ndarray, np.ndarray]:
     images = (torch.from_numpy(data.inputs("train", rows)) / 127.5 - 1).unflatten(0, (steps, BATCH))
     labels = torch.from_numpy(data.labels("train").label[rows]).view(steps, BATCH)
     plain_steps = timed_steps(MODEL, images, labels, has_bfloat16(torch.device("cpu")))
-    ended, resumed, plain = folder / "ended", folder / "resumed", []
-    for pipe in (ended, resumed):
-        os.mkfifo(pipe)
+    address, plain = str(folder / "turns"), []
 
     def take_turn() -> None:
-        ended.write_bytes(b"")
-        resumed.read_bytes()
+        with socket.socket(socket.AF_UNIX) as turn:
+            turn.connect(address)
+            turn.recv(1)  # Until the other end is closed.
 
-    with ThreadPoolExecutor(1) as thread, own_threads(2):
+    with ThreadPoolExecutor(1) as thread, own_threads(2), socket.socket(socket.AF_UNIX) as turns:
+        turns.bind(address)
+        turns.listen()
+        turns.settimeout(_PATIENCE_SECONDS)
         ours = thread.submit(_ours, data, 1, 2, Folder.at(folder), steps, take_turn)
-        ours.add_done_callback(lambda _: ended.write_bytes(b"ended"))
-        while not ended.read_bytes():
-            with _ray_suspended():
-                plain.append(next(plain_steps))
-            resumed.write_bytes(b"")
+        with contextlib.suppress(TimeoutError):  # Our side has failed, and raises below.
+            for _ in range(steps):
+                with turns.accept()[0], _ray_suspended():
+                    plain.append(next(plain_steps))
     return np.array(ours.result()[0][WARM_UP:]), np.array(plain[WARM_UP:])
 
 

@@ -122,7 +122,7 @@ class Simulation:
         seconds = real.seconds * self.scale
         if not isinstance(job, TrainJob):  # Scoring is a few passes over validation and test.
             return seconds / len(real.outcome.evaluations["step"]), []
-        if job.is_of_search:
+        if job.new_trials:
             self.last_start = self.now
         outcomes = [self._outcome(real.outcome, job.pruner) for _ in job.numbers]
         seconds *= max(outcome.steps for outcome in outcomes) / real.outcome.steps

@@ -34,9 +34,14 @@ _FOR_WORKERS = {
     # Tune would send these two to its actors, which then could not take a worker that is waiting.
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "PL_DISABLE_FORK": "1",
-    # After Ray's single second, such a worker may be gone before its first trial is scheduled.
+}
+# The user's own values of these variables are kept.
+_TUNING = {
+    # Ray's 15 would leave its workers 3% of a core that another program wants too.
+    "RAY_worker_niceness": "0",
+    # After Ray's single second, a waiting worker may be gone before its first trial is scheduled.
     # Ray Data's readers would be gone between two blocks of a slow model, and load their rows anew.
-    "RAY_idle_worker_killing_time_threshold_ms": "600000",
+    "RAY_idle_worker_killing_time_threshold_ms": "120000",
     # Whatever wakes up beside a trial stalls all of its threads, so less of Ray does. No cloud
     # takes this machine away with notice, and nothing here needs its timers' default pace.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
@@ -51,8 +56,6 @@ _SCRATCH = "RAY_OOD_LOCAL_SCRATCH"
 _IN_USE = "ray-ood.lock"
 # A socket's path holds about 100 bytes, and Ray adds some 85 to the temporary folder's.
 _LONGEST_TEMP_PATH = 8
-# Ray runs its workers at nice 15, which leaves them 3% of a core that another program wants too.
-_NICENESS = "RAY_worker_niceness"
 # Whether the private Ray has a dashboard, which may be still on its way.
 _expects_dashboard = False
 # The fork server that is waiting for a private Ray, if one is.
@@ -218,7 +221,7 @@ def _scratch() -> Iterator[str]:
 def _private(dashboard: bool, meanwhile: Callable[[], object]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(_scratch())
-        own = {_SCRATCH: scratch, _NICENESS: os.environ.get(_NICENESS, "0")}
+        own = {_SCRATCH: scratch} | {name: os.environ.get(name, to) for name, to in _TUNING.items()}
         stack.enter_context(environment(_CLOSED | _FOR_WORKERS | _token(scratch) | own))
         stack.enter_context(warming_up())
         before_worker = _waiting.pop().listen(scratch) if _waiting else []
@@ -244,7 +247,7 @@ def _without_waiting(dashboard: bool) -> Iterator[None]:
     the autoscaler's monitor only feeds the dashboard. With no dashboard, Ray would still start
     its server, for the usage statistics.
     """
-    from ray._private import ray_constants, utils
+    from ray._private import ray_constants
     from ray._private.node import Node
 
     unused = ["start_log_monitor", *([] if dashboard else ["start_monitor", "start_api_server"])]
@@ -252,8 +255,6 @@ def _without_waiting(dashboard: bool) -> Iterator[None]:
         for name in unused:
             stack.enter_context(replaced(Node, name, lambda *_, **__: None))
         stack.enter_context(replaced(ray_constants, "RAY_DASHBOARD_STARTUP_TIMEOUT_S", 0))
-        # Ray would import all of the dashboard's libraries here, to see that they are installed.
-        stack.enter_context(replaced(utils, "get_dashboard_dependency_error", lambda: None))
         yield
 
 

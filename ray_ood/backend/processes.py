@@ -17,6 +17,7 @@ import psutil
 # With a much lower priority, they would hardly answer during a search that fills every core.
 _WATCHERS, _WATCHERS_NICENESS = {"dashboard.py", "monitor.py"}, 5
 _HELD_SECONDS = 10
+_RAYLET_SECONDS = 5
 _WORKER_COMMAND = "--python_worker_command="
 _PACKAGE = Path(__file__).parent
 # It must import this very package, even one that is not installed.
@@ -98,9 +99,18 @@ def spawner(
                 started.nice(started.nice() + _WATCHERS_NICENESS)
         if is_raylet:
             meanwhile()
+            _await_raylet(dict(word.split("=", 1) for word in command if "=" in word))
         return process
 
     return spawn
+
+
+def _await_raylet(options: Mapping[str, str]) -> None:
+    """Ray's own wait follows, which would look only once a second."""
+    from ray._private.services import wait_for_node
+
+    with contextlib.suppress(TimeoutError):
+        wait_for_node(options["--gcs-address"], options["--store_socket_name"], _RAYLET_SECONDS)
 
 
 @contextlib.contextmanager

@@ -97,7 +97,7 @@ class _SearchView(tune.Callback):
         runners = self.scheduler.runners
         records = {name: list(runner.trial_log.records) for name, runner in runners.items()}
         for job, progress in self.scheduler.running.items():
-            if progress and isinstance(job, TrainJob) and job.is_of_search:
+            if progress and isinstance(job, TrainJob) and job.new_trials:
                 records[job.study] += [leader.record for leader in running_leaders(job, progress)]
         return [leader for leader in leaderboard(records) if leader.score is not None]
 

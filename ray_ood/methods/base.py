@@ -14,7 +14,7 @@ from ray_ood.config.settings import Settings
 from ray_ood.data.labels import Labels, SamplerName
 from ray_ood.data.manifest import Inputs
 from ray_ood.errors import unknown
-from ray_ood.methods.step import RowFunction, Step
+from ray_ood.methods.step import RowFunction, Step, WeightedLoss
 from ray_ood.models.classifier import Classifier
 
 NO_HIDDEN_LAYER = "it shapes a hidden layer, and the model linear has none. Set model.name to mlp"
@@ -311,4 +311,15 @@ class Method(nn.Module):
 
     def findings(self, whole: SplitRunner) -> Inferred:
         """The environments that it inferred. Only a method with a `finder` has any."""
+        raise NotImplementedError
+
+
+class Reweighting(Method):
+    """A method whose loss is a `WeightedLoss`. A penalty that needs a gradient goes in `loss`."""
+
+    @property
+    def loss(self) -> WeightedLoss:
+        return WeightedLoss(self.row_weights)
+
+    def row_weights(self, losses: Tensor, step: Step) -> Tensor:
         raise NotImplementedError

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ray_ood.config.settings import Settings, setting
 from ray_ood.data.labels import SamplerName
-from ray_ood.methods.base import Method, Stage, Task
-from ray_ood.methods.step import Step, WeightedLoss
+from ray_ood.methods.base import Reweighting, Stage, Task
+from ray_ood.methods.step import Step
 
 
-class GroupDRO(Method):
+class GroupDRO(Reweighting):
     """Minimises the worst group's loss, by weighting up the groups whose loss stays high."""
 
     class Config(Settings):
@@ -40,10 +40,6 @@ class GroupDRO(Method):
 
     def stages(self) -> list[Stage]:
         return [Stage(self.loss, {"risk": self.config.sampler})]
-
-    @property
-    def loss(self) -> WeightedLoss:
-        return WeightedLoss(self.row_weights)
 
     def row_weights(self, losses: Tensor, step: Step) -> Tensor:
         """Algorithm 1: q <- q exp(eta (L + C / sqrt(n))), normalised; then sum_g q_g L_g."""

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ray_ood.config.settings import Settings, setting
 from ray_ood.data.labels import SamplerName
-from ray_ood.methods.base import Method, SplitRunner, Stage, Task
-from ray_ood.methods.step import Step, WeightedLoss, mean_loss
+from ray_ood.methods.base import Reweighting, SplitRunner, Stage, Task
+from ray_ood.methods.step import Step, mean_loss
 
 
-class JTT(Method):
+class JTT(Reweighting):
     """Trains briefly, and then anew with the rows that it got wrong weighted up."""
 
     class Config(Settings):
@@ -42,7 +42,7 @@ class JTT(Method):
                 selects=False,
                 shared_by=self.config.model_dump(include={"first", "sampler"}),
             ),
-            Stage(WeightedLoss(self.row_weights), sample, begin=self.find_errors, anew=True),
+            Stage(self.loss, sample, begin=self.find_errors, anew=True),
         ]
 
     def find_errors(self, runner: SplitRunner) -> None:

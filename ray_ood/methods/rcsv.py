@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ray_ood.config.settings import Settings, setting
 from ray_ood.data.labels import SamplerName
-from ray_ood.methods.base import Method, Stage, Task
-from ray_ood.methods.step import Step, WeightedLoss, cell_sizes, equal_weights
+from ray_ood.methods.base import Reweighting, Stage, Task
+from ray_ood.methods.step import Step, cell_sizes, equal_weights
 
 
 def spread_weights(average: Tensor, present: Tensor | None, rho: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def spread_weights(average: Tensor, present: Tensor | None, rho: Tensor) -> Tens
     return high - low
 
 
-class SpuriousVariation(Method):
+class SpuriousVariation(Reweighting):
     """Risk plus lambda times a penalty on the spread of losses within each class."""
 
     class Config(Settings):
@@ -59,10 +59,6 @@ class SpuriousVariation(Method):
     def stages(self) -> list[Stage]:
         samples = {"risk": self.config.risk_sampler, "penalty": self.config.sampler}
         return [Stage(self.loss, samples)]
-
-    @property
-    def loss(self) -> WeightedLoss:
-        return WeightedLoss(self.row_weights)
 
     def row_weights(self, losses: Tensor, step: Step) -> Tensor:
         """Algorithm 2, line 13, with the current batch weighted in full."""

@@ -82,6 +82,11 @@ class Job:
         """The head of its log."""
         return self.title
 
+    @property
+    def new_trials(self) -> int:
+        """The trials that it adds to the search. Known ones on another seed do not count."""
+        return 0
+
     def _check_permit(self) -> None:
         """Call this before writing."""
         if self.permit is not None:
@@ -115,14 +120,13 @@ class TrainJob(Job):
     shares_classifier: bool = False
 
     @property
-    def is_of_search(self) -> bool:
-        """Whether it trains new trials, and not known ones on another seed."""
-        return self.curves is not None
+    def new_trials(self) -> int:
+        return 0 if self.curves is None else len(self.numbers)
 
     @property
     def title(self) -> str:
         first, last = self.numbers[0], self.numbers[-1]
-        if not self.is_of_search:
+        if not self.new_trials:
             return f"{self.study} winner on seed {self.trials[0].training.seed}"
         return (
             f"{self.study} trial {first}"

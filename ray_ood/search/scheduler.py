@@ -108,7 +108,7 @@ class Scheduler:
         if len(self.running) >= self.concurrency:
             return None
         self.lease.check()
-        for runner in sorted(self.runners.values(), key=lambda r: r.jobs_ended + r.running):
+        for runner in sorted(self.runners.values(), key=lambda r: r.jobs_ended + len(r.running)):
             if first := self.runners.get(in_fold(runner.start or "", runner.fold)):
                 first.advance()
                 if first.phase is not Phase.DONE:
@@ -123,7 +123,7 @@ class Scheduler:
         self._began, before = self._began or time.monotonic(), self.running[job]
         self._rows.append((time.monotonic(), progress.rows - (before.rows if before else 0)))
         self.running[job] = progress
-        if isinstance(job, TrainJob) and job.is_of_search:
+        if isinstance(job, TrainJob) and job.new_trials:
             for member, accuracy in progress.worst_groups.items():
                 self.news[job.study, job.numbers[member]] = accuracy
         self.publish()
@@ -196,11 +196,7 @@ class Scheduler:
         best, statuses = runner.trial_log.best, runner.trial_log.statuses
         scores = [best.outcome.at_best("score")] if best else []
         if runner.phase is Phase.SEARCHING:
-            own = [
-                progress
-                for job, progress in self.running.items()
-                if job.study == runner.title and isinstance(job, TrainJob) and job.is_of_search
-            ]
+            own = [p for j, p in self.running.items() if j.study == runner.title and j.new_trials]
             scores += [progress.best for progress in own if progress and progress.best is not None]
         has_failed = runner.phase is Phase.DONE and (runner.failure or not best)
         return StudyRow(

@@ -82,12 +82,13 @@ class StudyRunner:
         self.is_heavy = family_of(typical.model).is_heavy(typical.model)
         self.pack_size = self._limit(typical)
         self.start = study.start
-        self.running = self.trials_running = self.jobs_ended = 0
+        self.running: list[Folder] = []
+        self.trials_running = self.jobs_ended = 0
         self.phase = Phase.SEARCHING
         self.failure: str | None = None
         self._exempt: Folder | None = None
-        self._began_finals = False
         # Each is None until its phase begins.
+        self._likely_finals: deque[TrainJob] | None = None
         self._finalists: Finalists | None = None
         self._evaluation: int | None = None
         self._final_seeds: FinalSeeds | None = None
@@ -124,21 +125,26 @@ class StudyRunner:
         """Move on to the next batch of jobs, if the last one has ended."""
         if self._out_of_time:
             self.waiting.clear()
-        while not self.waiting and not self.running and self.phase is not Phase.DONE:
+        while not self.waiting and not self._is_busy and self.phase is not Phase.DONE:
             self._begin_next_batch()
+
+    @property
+    def _is_busy(self) -> bool:
+        """The search waits for its trials alone, and not for jobs that were started ahead."""
+        return bool(self.trials_running if self.phase is Phase.SEARCHING else self.running)
 
     def next_job(self) -> Job | None:
         self.advance()
         has_room = self.rolling and self.trials_running < most_at_once(self.budget)
         if has_room and self.phase is Phase.SEARCHING and not self.waiting:
-            self.waiting.extend(self._next_wave() if self._asks_more() else self._likely_finals())
+            self.waiting.extend(self._next_wave() if self._asks_more() else self._job_ahead())
         if not self.waiting:
             return None
-        self.running += 1
         job = self.waiting.popleft()
+        self.running.append(job.folder)
+        self.trials_running += job.new_trials
         job.folder.delete(FAILURE)
         if isinstance(job, TrainJob):
-            self.trials_running += len(job.numbers)
             job = replace(job, stop_at=self._stop_at)
             if self.start:
                 keep_start(self.run, self.study.name, self.start)
@@ -147,8 +153,8 @@ class StudyRunner:
         return job
 
     def _back(self, job: Job) -> None:
-        self.running -= 1
-        self.trials_running -= len(job.numbers) if isinstance(job, TrainJob) else 0
+        self.running.remove(job.folder)
+        self.trials_running -= job.new_trials
         if job.folder == self._exempt:
             self._exempt = None
 
@@ -168,7 +174,7 @@ class StudyRunner:
             fault.write(job.folder)
         if not isinstance(job, TrainJob):
             self.failure = f"scoring the winner failed: {fault.cause}" if fault else None
-        elif job.is_of_search and (ended or fault):
+        elif job.new_trials and (ended or fault):
             entry = self.trial_log.entries[job.numbers[0]]
             records = entry.failed(fault.cause) if fault and not ended else read_records(job.folder)
             self.trial_log.take(records)
@@ -179,7 +185,7 @@ class StudyRunner:
         """An estimate, counting those that run now."""
         if self.phase is Phase.DONE:
             return 0
-        left = float(len(self.waiting) + self.running)
+        left = float(len(self.waiting) + len(self.running))
         if self.phase is Phase.SEARCHING:
             left += math.ceil(self.unasked / min(self.pack_size, self.wave))
         if self.phase in (Phase.SEARCHING, Phase.FINALISTS):
@@ -238,7 +244,8 @@ class StudyRunner:
             self.phase = Phase.DONE
             return
         self._finalists, self.phase = self._finalists_so_far(), Phase.FINALISTS
-        self.waiting.extend(self._finalists_jobs(self._finalists))
+        jobs = self._finalists_jobs(self._finalists)
+        self.waiting.extend(job for job in jobs if job.folder not in self.running)
 
     def _finalists_so_far(self) -> Finalists:
         return Finalists(
@@ -256,12 +263,15 @@ class StudyRunner:
         """Whether slots that would be idle take jobs that may turn out not to be needed."""
         return is_large(self.budget, self.slots) and not self.inner
 
-    def _likely_finals(self) -> list[TrainJob]:
-        """While the last trials run, the finalists' jobs, for the case that none of them wins."""
-        if self._began_finals or self._out_of_time or not self.trial_log.best:
+    def _job_ahead(self) -> list[TrainJob]:
+        """While the last trials run, a job of those that are the finalists so far."""
+        is_idle = self._trains_ahead and len(self.running) < self.slots
+        # A search that runs out of time has no finalists.
+        if not is_idle or self.deadline or not self.trial_log.best:
             return []
-        self._began_finals = True
-        return self._finalists_jobs(self._finalists_so_far()) if self._trains_ahead else []
+        if self._likely_finals is None:
+            self._likely_finals = deque(self._finalists_jobs(self._finalists_so_far()))
+        return [self._likely_finals.popleft()] if self._likely_finals else []
 
     def _finalists_jobs(self, finalists: Finalists) -> list[TrainJob]:
         """If all fit, each also gets the fresh seeds, so the winner's are done once it is known."""

@@ -58,7 +58,7 @@ def _times(own: Tensor, other: Tensor) -> Tensor:
 def _logistic(gaps: Tensor, sign: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's loss, and its derivative by the gap between two logits [members, 1, rows]."""
     log_probability = nn.functional.logsigmoid(gaps.mul_(sign))
-    slopes = log_probability.exp().mul_(sign).sub_(sign)
+    slopes = log_probability.expm1().mul_(sign)
     return log_probability.squeeze(-2).neg_(), slopes
 
 

@@ -106,6 +106,7 @@ class Learner:
     def begin(self, stage: Stage) -> None:
         """Give the stage's parameters new optimisers."""
         self.stage, self.optimizers = stage, []
+        self.model.zero_grad()  # The last stage's, to which autograd might be unable to add.
         self.head_gradients = HeadGradients(self.model) if self.packed else None
         for move in stage.moves:
             module = self.model if move.module is None else move.module

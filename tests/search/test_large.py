@@ -49,7 +49,7 @@ def test_no_slot_of_a_large_search_waits_for_a_straggler(straggler_leads, featur
     def planned(job):
         """The last trial ends long after all others."""
         started.append((simulation.now, job))
-        if 503 not in getattr(job, "numbers", ()) or not job.is_of_search:
+        if not job.new_trials or 503 not in job.numbers:
             return plan(job)
         outcomes = [simulation._outcome(real[0].outcome, None) for _ in job.numbers]
         for outcome in outcomes:

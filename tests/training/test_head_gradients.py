@@ -1,10 +1,13 @@
 """A pack's closed-form gradients, against autograd on each member as a plain torch network."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
 
-from ray_ood.methods.erm import ERM
+from ray_ood.methods import METHODS
+from ray_ood.methods.base import Move, Stage
 from ray_ood.methods.step import WeightedLoss
 from tests.support import assert_same, make_features, make_loop, make_trial
 
@@ -40,16 +43,36 @@ def test_losses_and_gradients_are_those_of_autograd(classes, depth, tmp_path):
         assert_same([values.grad[member] for pair in layers for values in pair], list(gradients))
 
 
-def test_a_subclass_that_changes_the_loss_is_trained_on_its_own(features):
-    class Doubled(ERM):
+def test_a_row_that_is_far_on_the_right_side_keeps_its_small_gradient_in_float32(features):
+    loop = make_loop(make_trial("erm", training={"precision": "float32"}), features)
+    _, step, forward = first_step(loop)
+    ((weight, bias),) = loop.learner.model.head.layers()
+    weight.data.zero_(), bias.data.copy_(torch.tensor([0.0, 30.0]))
+    loss = WeightedLoss(lambda losses, step: step.label / step.label.sum())
+    loop.learner.head_gradients.backward(loss, step, forward.own.inputs)
+    assert bias.grad[0, 0].item() == pytest.approx(math.exp(-30), rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("name", ["erm", "group_dro", "jtt", "rcsv", "rcsv_u"])
+def test_a_subclass_that_changes_the_loss_is_trained_on_its_own(name, features):
+    class Doubled(METHODS[name]):
         def loss(self, step):
             return 2 * super().loss(step)
 
     gradients = []
-    for kind in (ERM, Doubled):
-        loop = make_loop(make_trial("erm"), features)
-        loop.stages = kind([loop.trial.config], loop.learner.method.task).stages()
+    for kind in (METHODS[name], Doubled):
+        loop = make_loop(make_trial(name), features)
+        loop.stages = kind([loop.trial.config], loop.learner.method.task).double().stages()[-1:]
         loop.backward(*first_step(loop))
         gradients.append(loop.learner.model.head.weights[0].grad)
     assert gradients[0].any()
     assert_same(gradients[1], 2 * gradients[0])
+
+
+def test_autograd_can_take_over_in_a_later_stage_that_moves_only_the_last_layer(features):
+    loop = make_loop(make_trial("erm", model={"name": "mlp"}), features)
+    loop.backward(*first_step(loop))
+    moves = [Move(last_layer=True)]
+    loop.stages = [Stage(lambda step: step.losses().mean(-1), {"risk": "uniform"}, moves=moves)]
+    loop.backward(*first_step(loop))
+    assert loop.learner.model.head.weights[-1].grad.any()
