@@ -87,8 +87,8 @@ class StudyRunner:
         self.phase = Phase.SEARCHING
         self.failure: str | None = None
         self._exempt: Folder | None = None
-        # Each is None until its phase begins.
         self._likely_finals: deque[TrainJob] | None = None
+        # Each is None until its phase begins.
         self._finalists: Finalists | None = None
         self._evaluation: int | None = None
         self._final_seeds: FinalSeeds | None = None
