@@ -81,13 +81,17 @@ class JobTrial(tune.Trainable):
         return tune.PlacementGroupFactory([placement.bundle], bundle_label_selector=selectors)
 
     def setup(self, config: dict[str, Any]) -> None:
+        """The job waits for `step`, since Tune may yet give it to another process instead."""
         self.events: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self.given, self.task = config, None
+
+    def _begin(self, config: dict[str, Any]) -> Any:
         # The process serves many trials, so each is a task in it, to which the dashboard gives its
         # own name and log. Every actor has this group, whose tasks run in a thread of their own.
         ray._private.worker.global_worker._enable_record_actor_task_log = True
         task = ray.get_runtime_context().current_actor.run_job
         options = {"concurrency_group": "_ray_system", "enable_task_events": True}
-        self.task = task.options(name=config["name"], **options).remote(config)
+        return task.options(name=config["name"], **options).remote(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         if not self.spoilt:
@@ -95,6 +99,7 @@ class JobTrial(tune.Trainable):
         return not self.spoilt
 
     def step(self) -> dict[str, Any]:
+        self.task = self.task or self._begin(self.given)
         with contextlib.suppress(queue.Empty):
             return self.events.get(timeout=_HEARTBEAT_SECONDS)
         return {}
