@@ -83,7 +83,7 @@ class JobTrial(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         """The job waits for `step`, since Tune may yet give it to another process instead."""
         self.events: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        self.given, self.task = config, None
+        self.given, self.task, self.has_begun = config, None, False
 
     def _begin(self, config: dict[str, Any]) -> Any:
         # The process serves many trials, so each is a task in it, to which the dashboard gives its
@@ -100,6 +100,8 @@ class JobTrial(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         self.task = self.task or self._begin(self.given)
+        if not self.has_begun:  # The process takes up no task while this one waits.
+            return {}
         with contextlib.suppress(queue.Empty):
             return self.events.get(timeout=_HEARTBEAT_SECONDS)
         return {}
@@ -109,7 +111,7 @@ class JobTrial(tune.Trainable):
             self.trainer.close()
 
     def run_job(self, config: dict[str, Any]) -> None:
-        fault = None
+        fault, self.has_begun = None, True
         try:
             job = ray.cloudpickle.loads(config["job"])
             self._train(job, config["layout"], config["placement"])

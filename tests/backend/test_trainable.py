@@ -19,6 +19,8 @@ def test_a_process_that_tune_makes_for_a_job_and_never_uses_does_not_run_it(ray_
         ray.get(actor.get_config.remote())
         time.sleep(1)
         assert not (tmp_path / "begun").exists()
+        # The first step only hands the job over. If it waited, the job could not begin.
+        assert ray.get(actor.step.remote(), timeout=4) == {}
         while not ray.get(actor.step.remote()).get("done"):
             pass
         assert (tmp_path / "begun").exists()
