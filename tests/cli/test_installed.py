@@ -5,9 +5,10 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, tune_here
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +37,14 @@ def run_demo(requirement, folder, command):
 def test_from_a_wheel_the_demo_shows_rcsv_repair_the_shortcut(tmp_path):
     pip("wheel", ROOT, "--wheel-dir", tmp_path)
     methods, done = run_demo(next(tmp_path.glob("*.whl")), tmp_path, "tune")
-    assert methods["rcsv"]["test"]["worst_group"] >= methods["erm"]["test"]["worst_group"] + 0.25
+    # One search's lead has a deviation of about 5 points, and a change of rounding draws it anew.
+    searches = [methods]
+    for seed in (1, 2, 3):
+        overrides = {"search.seed": seed, "training.seed": 100 * seed}
+        searches.append(tune_here("demo", tmp_path / str(seed), overrides=overrides)["methods"])
+    scores = {name: [each[name]["test"]["worst_group"] for each in searches] for name in methods}
+    leads = np.subtract(scores["rcsv"], scores["erm"])
+    assert leads.min() > 0 and leads.mean() >= 0.25, leads
     assert "32 trials in 2 studies" in done.stderr
     assert "Take rcsv." in done.stdout and "mean of 3 fresh seeds" in done.stdout
     assert sum(len(line) // 80 + 1 for line in done.stdout.splitlines()) <= 30
