@@ -24,7 +24,7 @@ from ray_ood.io.storage import Folder
 from ray_ood.models.hardware import has_bfloat16, own_threads
 from ray_ood.training.context import JobContext
 from ray_ood.training.loop import Loop
-from ray_ood.training.study import parse_studies
+from ray_ood.training.study_parsing import parse_studies
 
 # Whole blocks of the stream are timed, of six steps each on one worker.
 WARM_UP, STEPS, PAIRS = 3, 18, 60

@@ -18,7 +18,7 @@ from ray_ood.io.storage import Folder
 from ray_ood.models.classifier import build_classifier
 from ray_ood.training.context import JobContext
 from ray_ood.training.family import TorchFamily
-from ray_ood.training.study import parse_studies
+from ray_ood.training.study_parsing import parse_studies
 
 # A generated word is about two tokens.
 MODEL, ROWS, WORDS = "sentence-transformers/all-MiniLM-L12-v2", 96, 24

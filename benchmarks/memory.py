@@ -46,7 +46,7 @@ def _train(folder: str) -> None:
 
     from ray_ood.evaluation.selection import RULES
     from ray_ood.training.loop import Loop
-    from ray_ood.training.study import parse_studies
+    from ray_ood.training.study_parsing import parse_studies
 
     torch.set_num_threads(1)
     entry = {"training": {"steps": STEPS, "cache_gb": CACHE_GB}}

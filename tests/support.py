@@ -26,7 +26,7 @@ from ray_ood.models.hardware import has_bfloat16
 from ray_ood.search.executor import LocalExecutor
 from ray_ood.training.contract.subject import trace as trace
 from ray_ood.training.loop import Loop
-from ray_ood.training.study import parse_studies
+from ray_ood.training.study_parsing import parse_studies
 
 ROOT = Path(__file__).parent.parent
 SPLIT_ROWS = {"train": 240, "validation": 91, "test": 80}

@@ -21,7 +21,7 @@ from ray_ood.models.backbones.base import FrozenBackbone
 from ray_ood.models.embedding import embed_blocks
 from ray_ood.models.hardware import Arithmetic, has_bfloat16, tuned_convolutions
 from ray_ood.training.loop import Loop
-from ray_ood.training.study import parse_studies
+from ray_ood.training.study_parsing import parse_studies
 
 _FEWEST_STEPS, _EMBEDDED_ROWS, _HEAD_BATCH = 3, 64, 128
 

@@ -14,7 +14,8 @@ from ray_ood.groups.shortcuts import SPLITS, fit_head, spread_over_classes
 from ray_ood.methods import xrm as twins
 from ray_ood.methods.ail import AIL
 from ray_ood.training.loop import Loop
-from ray_ood.training.study import InferenceSettings, parse_studies
+from ray_ood.training.study import InferenceSettings
+from ray_ood.training.study_parsing import parse_studies
 from ray_ood.training.trial import TrialConfig
 
 # The driver fits these heads, and more rows would move them little.

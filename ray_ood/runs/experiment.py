@@ -37,7 +37,8 @@ from ray_ood.io.checksums import sign_yaml, yaml_is_unchanged
 from ray_ood.io.events import note
 from ray_ood.io.storage import Folder, Location
 from ray_ood.methods import METHODS
-from ray_ood.training.study import InferenceSettings, Study, mapping, parse_studies
+from ray_ood.training.study import InferenceSettings, Study
+from ray_ood.training.study_parsing import mapping, parse_studies
 from ray_ood.training.trial import SECTIONS
 
 _PATHS_FORMAT = 1

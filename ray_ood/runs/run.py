@@ -22,7 +22,8 @@ from ray_ood.runs.records import FAILURE, LOGITS, RECORDS, best_record, read_rec
 from ray_ood.runs.tensorboard import EVENT_FILE
 from ray_ood.runs.trial_log import stored_requests
 from ray_ood.training.checkpoint import FILE as CHECKPOINT
-from ray_ood.training.study import KINDS, Study, parse_studies, slug
+from ray_ood.training.study import KINDS, Study, slug
+from ray_ood.training.study_parsing import parse_studies
 
 _MOST_ANNOUNCED = 5
 FORMAT = 2

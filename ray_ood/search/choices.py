@@ -15,7 +15,7 @@ from ray_ood.data.labels import Labels
 from ray_ood.evaluation.positives import positive_class
 from ray_ood.evaluation.support import MEASURABLE_ROWS, Support
 from ray_ood.training.family import family_of
-from ray_ood.training.study import partial_rate
+from ray_ood.training.study_parsing import partial_rate
 
 _FROZEN = {"images": "facebook/dinov2-small", "text": "sentence-transformers/all-MiniLM-L6-v2"}
 _FINE_TUNED = {"images": "facebook/dinov2-small", "text": "distilbert/distilbert-base-uncased"}

@@ -21,7 +21,8 @@ from ray_ood.training.boosting.growing import lightgbm_fault
 from ray_ood.training.boosting.table import fits_in_cache
 from ray_ood.training.context import JobContext
 from ray_ood.training.family import family_of
-from ray_ood.training.study import Study, parse_studies
+from ray_ood.training.study import Study
+from ray_ood.training.study_parsing import parse_studies
 from ray_ood.training.trial import SECTIONS
 
 # Each round grows a tree for every class.

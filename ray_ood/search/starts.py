@@ -13,7 +13,8 @@ from ray_ood.runs.experiment import Experiment
 from ray_ood.runs.own_files import START, START_FORMAT
 from ray_ood.runs.run import Run
 from ray_ood.runs.winners import read_winner
-from ray_ood.training.study import Study, parse_studies
+from ray_ood.training.study import Study
+from ray_ood.training.study_parsing import parse_studies
 
 
 def _model(study: Study) -> dict[str, Any]:

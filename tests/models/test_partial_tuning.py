@@ -30,7 +30,7 @@ from ray_ood.search.plan import Plan
 from ray_ood.training.context import JobContext
 from ray_ood.training.family import TorchFamily
 from ray_ood.training.partial_tuning import fit_head, sample_by_class
-from ray_ood.training.study import parse_studies
+from ray_ood.training.study_parsing import parse_studies
 from tests.models.tiny import IMAGE, make_decoder, make_encoder, make_pixels, save
 from tests.support import assert_same, make_text, make_trial, tune_here, weights
 

@@ -13,7 +13,7 @@ from ray_ood.evaluation.surface import Surface
 from ray_ood.reporting.effects import effects
 from ray_ood.reporting.html.searches import front
 from ray_ood.runs.records import Record, best_record
-from ray_ood.training.study import parse_studies
+from ray_ood.training.study_parsing import parse_studies
 from ray_ood.training.trial import TrialResult
 from tests.support import tune_here
 

@@ -22,7 +22,7 @@ from ray_ood.reporting.edges import edge_warnings
 from ray_ood.reporting.html.sheets import Sheet, latex
 from ray_ood.runs.records import Record, write_records
 from ray_ood.search.study_runner import StudyRunner
-from ray_ood.training.study import parse_studies
+from ray_ood.training.study_parsing import parse_studies
 from ray_ood.training.trial import TrialResult
 from tests.support import HOSTILE, feature_source, make_bert, make_images, make_text, tune_here
 

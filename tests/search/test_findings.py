@@ -11,7 +11,7 @@ import torch
 from ray_ood.data.writer import Source, write_dataset
 from ray_ood.io.storage import Folder
 from ray_ood.models.saving import load_model
-from ray_ood.training.study import parse_studies
+from ray_ood.training.study_parsing import parse_studies
 from tests.support import feature_source, make_features, make_loop, tune_here
 
 AIL = {"vae_steps": 4, "adversary_steps": 4, "adversary_slow_lr": 0.05, "clusters": 3}

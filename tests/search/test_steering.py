@@ -22,7 +22,7 @@ from ray_ood.runs.trial_log import TrialLog
 from ray_ood.search import optuna_study
 from ray_ood.search.jobs import TrainJob
 from ray_ood.search.proposals import Proposer
-from ray_ood.training.study import parse_studies
+from ray_ood.training.study_parsing import parse_studies
 from ray_ood.training.trial import TrialResult
 from tests.support import make_features, optuna_trials, tune_here, weights
 

@@ -19,7 +19,7 @@ from ray_ood.training.boosting.objective import Objective, build_method
 from ray_ood.training.boosting.threshold import ThresholdSearch
 from ray_ood.training.context import JobContext
 from ray_ood.training.contract.subject import INPUTS, CheckFailed, Subject
-from ray_ood.training.study import parse_studies
+from ray_ood.training.study_parsing import parse_studies
 from tests.methods.faulty import faulty
 from tests.own_data import make_loans, prepare
 

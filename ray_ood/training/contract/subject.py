@@ -20,7 +20,8 @@ from ray_ood.methods.step import Step
 from ray_ood.training.context import JobContext
 from ray_ood.training.forward import BatchForward
 from ray_ood.training.loop import Loop
-from ray_ood.training.study import Params, Study, parse_studies
+from ray_ood.training.study import Params, Study
+from ray_ood.training.study_parsing import parse_studies
 from ray_ood.training.trial import TrialConfig
 
 Kind = Literal["features", "pixels"]
